@@ -1,0 +1,7 @@
+# Two workers on the first GPU. This exercises ownership and transfers; it is slower than one.
+backend: cuda
+devices: [0]
+workers: 2
+memory:
+  device: 6 GiB  # for each worker
+dashboard: off

@@ -1,0 +1,19 @@
+"""Blocked matmul and triangular solves on GPUs, as dask task graphs.
+
+The names in ``__all__`` are the public interface. Everything else may change.
+"""
+
+from graphmgpu.api._data import to_device, to_numpy
+from graphmgpu.api._dense import gemm, matmul, solve_triangular
+from graphmgpu.cluster._cluster import Cluster
+from graphmgpu.cluster._settings import ConfigError
+
+__all__ = [
+    "Cluster",
+    "ConfigError",
+    "gemm",
+    "matmul",
+    "solve_triangular",
+    "to_device",
+    "to_numpy",
+]

@@ -1,0 +1,140 @@
+"""Operands: where their data is, and which way round an algorithm looks at it."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from graphmgpu.backends._base import DType, is_cupy
+from graphmgpu.plan._tiling import Chunks, Layout, even
+from graphmgpu.runtime._mapped import file_behind
+from graphmgpu.runtime._placement import transpose_of
+from graphmgpu.runtime._shared import SharedArray, has_descriptors_to_spare
+from graphmgpu.runtime._site import Site
+from graphmgpu.runtime._window import Axes, Source
+
+#: Below this, an array is cheaper inside the graph than in shared memory.
+_SHARE_FROM_BYTES = 2**20
+_COPY_BYTES = 2**26
+
+
+@dataclass(frozen=True, eq=False)
+class Chunked:
+    """The results of other tasks."""
+
+    name: str
+    chunks: tuple[Chunks, ...]
+    array: da.Array | None = None  # whose graph has those tasks, unless ours does
+
+
+@dataclass(frozen=True, eq=False)
+class InPlace:
+    """Data that each worker reads for itself."""
+
+    source: Source
+
+
+@dataclass(frozen=True, eq=False)
+class Embedded:
+    """An array whose blocks travel inside the graph."""
+
+    array: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    data: Chunked | InPlace | Embedded
+    stored_shape: tuple[int, ...]
+    dtype: DType
+    on_device: bool
+    axes: Axes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(1 if axis is None else self.stored_shape[axis] for axis in self.axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    @property
+    def T(self) -> "Operand":
+        return replace(self, axes=self.axes[::-1])
+
+    def with_axis(self, position: int) -> "Operand":
+        return replace(self, axes=(*self.axes[:position], None, *self.axes[position:]))
+
+    def padded(self, ndim: int) -> "Operand":
+        """With new leading axes, as in broadcasting."""
+        return replace(self, axes=(None,) * (ndim - self.ndim) + self.axes)
+
+    @property
+    def layout(self) -> Layout:
+        data, (rows, columns) = self.data, self.axes[-2:]
+        return Layout(
+            self.shape,
+            tuple(
+                data.chunks[axis] if isinstance(data, Chunked) and axis is not None else None
+                for axis in self.axes
+            ),
+            0 if isinstance(data, InPlace) else self.dtype.itemsize,
+            self.on_device,
+            transposed=rows is not None and columns is not None and rows > columns,
+        )
+
+
+def operand(array: Any, site: Site) -> Operand:
+    """Wrap a checked array, taking a snapshot of it where it could change and a copy is cheap."""
+    shape, axes = tuple(map(int, array.shape)), tuple(range(len(array.shape)))
+    dtype = np.dtype(array.dtype).newbyteorder("=")
+    if not isinstance(array, da.Array):
+        return Operand(_capture(array, dtype, site), shape, dtype, is_cupy(array), axes)
+    chunks, on_device = (
+        tuple(tuple(map(int, sizes)) for sizes in array.chunks),
+        is_cupy(array._meta),
+    )
+    if name := transpose_of(array):
+        return Operand(Chunked(name, chunks[::-1], array), shape[::-1], dtype, on_device, axes).T
+    return Operand(Chunked(array.name, chunks, array), shape, dtype, on_device, axes)
+
+
+def _capture(array: Any, dtype: DType, site: Site) -> InPlace | Embedded:
+    if is_cupy(array):
+        if not site.clustered:
+            return Embedded(array)  # a copy would double its device memory
+        array = array.get(order="A")  # in the graph, it would give the scheduler a CUDA context
+    if site.shares_memory and array.shape and (source := _on_disk(array)) is not None:
+        return InPlace(source)
+    size = prod(array.shape) * dtype.itemsize
+    worth_sharing = site.clustered and site.shares_memory and size >= _SHARE_FROM_BYTES
+    if worth_sharing and has_descriptors_to_spare():
+        return InPlace(_shared_copy(array, dtype, size))
+    return Embedded(np.array(array[...], dtype))
+
+
+def _shared_copy(array: Any, dtype: DType, size: int) -> SharedArray:
+    fortran = isinstance(array, np.ndarray) and array.ndim == 2 and array.flags.f_contiguous
+    shared = SharedArray(tuple(array.shape), dtype, fortran)
+    target = shared[...]
+    if isinstance(array, np.ndarray):
+        target[...] = array
+    else:  # reading makes a temporary, so read a part at a time
+        edges = even(len(target), max(1, _COPY_BYTES * len(target) // size))
+        for rows in map(slice, edges, edges[1:]):
+            target[rows] = array[rows]
+    shared.freeze()
+    return shared
+
+
+def _on_disk(array: Any) -> Source | None:
+    """A memory map or a local zarr array, in a form that any process of this host can read."""
+    if isinstance(array, np.ndarray):
+        return file_behind(array)
+    if type(getattr(array, "store", None)).__name__ != "LocalStore":
+        return None
+    import zarr
+
+    # From another working directory, a relative path would read as an array of fill values.
+    return zarr.open_array(array.store.root.resolve(), path=array.path, mode="r")

@@ -1,0 +1,59 @@
+"""C = alpha A B + beta C."""
+
+import dask.array as da
+
+from graphmgpu.algorithms._graph import Graph
+from graphmgpu.algorithms._operand import Operand
+from graphmgpu.backends._base import DType, Scalar, accumulator_dtype
+from graphmgpu.plan._machine import Machine
+from graphmgpu.plan._product import plan_product
+from graphmgpu.runtime._accumulator import Arithmetic
+from graphmgpu.runtime._placement import List, Task
+from graphmgpu.runtime._tasks import Stage
+
+
+def product(
+    name: str,
+    a: Operand,
+    b: Operand,
+    c: Operand | None,
+    scales: tuple[Scalar, Scalar],
+    dtype: DType,
+    machine: Machine,
+    tile: int | None,
+) -> da.Array:
+    on_device = any(x.on_device for x in (a, b, c) if x)
+
+    # A vector is a matrix whose extra axis is hidden from the caller.
+    ndim = max(a.ndim, b.ndim, 2)
+    hidden = [axis for axis, x in ((ndim - 2, a), (ndim - 1, b)) if x.ndim == 1]
+    a = a.padded(ndim)
+    b = (b.with_axis(1) if b.ndim == 1 else b).padded(ndim)
+    if c is not None:
+        c = c.padded(ndim - len(hidden))
+        for axis in hidden:
+            c = c.with_axis(axis)
+
+    wide = accumulator_dtype(dtype)
+    itemsize = wide.itemsize + (dtype.itemsize if wide != dtype else 0)  # with the rounded copy
+    plan = plan_product(a.layout, b.layout, itemsize, machine, tile)
+    machine.require(plan.working_bytes)
+    alpha, beta = scales
+    how = Arithmetic(dtype, on_device, plan.depth, alpha, beta)
+
+    *stack, rows, columns = plan.edges
+    graph = Graph(name, plan.edges, [axis for axis in range(ndim) if axis not in hidden])
+    a_block = graph.blocks("a", a, (*stack, rows, plan.inner), machine.workers)
+    b_block = graph.blocks("b", b, (*stack, plan.inner, columns), machine.workers)
+    # As in BLAS, a matrix whose factor is zero is not read, so its NaNs do not spread.
+    c_block = graph.blocks("c", c, plan.edges, machine.workers) if c and beta != 0 else None
+
+    for run in plan.runs:
+        steps = run.steps if alpha != 0 else ()
+        *at, i, j = run.tile
+        lefts = List(*[a_block((*at, i, k), run.owner) for k in steps])
+        rights = List(*[b_block((*at, k, j), run.owner) for k in steps])
+        stage = Task(None, Stage, slice(0, rows[i + 1] - rows[i]), lefts, rights)
+        seed = c_block(run.tile, run.owner) if c_block and run.seeded else None
+        graph.add_run(run, how, seed, [stage])
+    return graph.array(dtype, on_device)

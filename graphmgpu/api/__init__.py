@@ -1,0 +1,1 @@
+"""Checks and docstrings of the public functions. Import them from `graphmgpu`."""

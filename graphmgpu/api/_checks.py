@@ -1,0 +1,111 @@
+"""Argument checks. They run at the call, and each message names the remedy."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+
+from graphmgpu.backends._base import DType, is_cupy
+
+T = TypeVar("T")
+
+
+def array(value: Any, name: str) -> Any:
+    """A dense numeric array with a known shape. Nothing is read or copied, except a list."""
+    value = array_of_any_dtype(value, name)
+    dtype = np.dtype(value.dtype)
+    if dtype.kind not in "biufc" or dtype.char in "gG":
+        raise TypeError(
+            f"{name} has dtype {dtype}, which is not supported; "
+            "convert it with astype to float32, float64, complex64 or complex128"
+        )
+    return value
+
+
+def array_of_any_dtype(value: Any, name: str) -> Any:
+    tile = value._meta if isinstance(value, da.Array) else value
+    if scipy.sparse.issparse(tile) or hasattr(tile, "nnz"):
+        raise TypeError(f"{name} is sparse, which is not supported; convert it with toarray()")
+    if isinstance(tile, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost; use filled() first")
+    if isinstance(value, da.Array):
+        if np.isnan(value.shape).any():
+            raise ValueError(
+                f"{name} has chunks of unknown size; call {name}.compute_chunk_sizes() first"
+            )
+        return value
+    if is_cupy(value) or (
+        type(value).__module__.partition(".")[0] in ("zarr", "h5py") and hasattr(value, "dtype")
+    ):
+        return value
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array; make its rows equally long ({error})") from None
+
+
+def tile(value: object) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"tile must be an integer, the side of a tile, or None; got {value!r}")
+    side = operator.index(value)
+    if side < 1:
+        raise ValueError(f"tile must be at least 1, or None to have it chosen; got {side}")
+    return side
+
+
+def flag(value: object, name: str) -> bool:
+    # Truthiness would take lower="U" or lower="False" for True.
+    if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False; got {value!r}")
+
+
+def choice(value: object, name: str, meanings: Mapping[Any, T]) -> T:
+    if isinstance(value, str | int | np.integer) and value in meanings:
+        return meanings[value]
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, meanings))}; got {value!r}")
+
+
+def scalar(value: Any, name: str) -> Any:
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if not isinstance(value, int | float | complex | np.number | np.bool_):
+        raise TypeError(f"{name} must be a Python or NumPy number; got {type(value).__name__}")
+    return value
+
+
+def scale(value: Any, name: str, dtype: DType) -> Any:
+    """A factor in the dtype of the arithmetic."""
+    try:
+        return dtype.type(value)
+    except OverflowError:
+        raise ValueError(
+            f"{name}={value} does not fit the result's dtype {dtype}; "
+            "convert an operand with astype to a wider one"
+        ) from None
+
+
+def product_shape(a: Any, b: Any) -> tuple[int, ...]:
+    """The shape of a @ b."""
+    for name, shape in ("a", a.shape), ("b", b.shape):
+        if not shape:
+            raise ValueError(f"{name} is a scalar, and a product needs an axis; multiply with *")
+    b_inner = b.shape[-2] if len(b.shape) > 1 else b.shape[0]
+    if a.shape[-1] != b_inner:
+        raise ValueError(
+            f"shapes {a.shape} and {b.shape} do not match: a has {a.shape[-1]} columns and b has "
+            f"{b_inner} rows; transpose or reshape one of them"
+        )
+    try:
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(
+            f"the stacks of shapes {a.shape} and {b.shape} cannot be broadcast; "
+            "make each leading axis equal in both, or 1"
+        ) from None
+    return (*stack, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))

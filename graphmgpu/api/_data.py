@@ -1,0 +1,75 @@
+"""Moving arrays onto the devices and back."""
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from graphmgpu.algorithms._collect import collect
+from graphmgpu.algorithms._distribute import distribute
+from graphmgpu.algorithms._operand import operand
+from graphmgpu.api import _checks as check
+from graphmgpu.backends._base import HostArray, is_cupy
+from graphmgpu.runtime._site import current_client, site_of
+
+
+def to_device(x: Any, *, tile: int | None = None) -> da.Array:
+    """`x` in tiles on the devices that own them.
+
+    Parameters
+    ----------
+    x : array_like
+        Any operand that `matmul` takes.
+    tile : int, optional
+        The side of a tile. The default suits `matmul` and `solve_triangular` on this cluster.
+
+    Returns
+    -------
+    dask.array.Array
+        Lazy; ``persist()`` keeps the tiles on the devices. They are CuPy arrays, or NumPy arrays
+        on CPU workers.
+    """
+    x, tile = check.array(x, "x"), check.tile(tile)
+    site = site_of(current_client())
+    return distribute(operand(x, site), site.machine, tile)
+
+
+def to_numpy(x: Any, out: HostArray | None = None) -> HostArray:
+    """Compute `x` tile by tile into a NumPy array.
+
+    Unlike ``x.compute()``, this never joins the tiles on a worker, and it gives NumPy for tiles
+    of either kind.
+
+    Parameters
+    ----------
+    x : array_like
+        Usually a dask array.
+    out : numpy.ndarray, optional
+        A writable array or memory map of `x`'s shape, whose dtype is of the same kind or a wider
+        one. It must not be a file that `x` is still to read. If the computation fails, part of
+        it may have been written.
+
+    Returns
+    -------
+    numpy.ndarray
+        `out`, or a new array.
+    """
+    x = check.array_of_any_dtype(x, "x")
+    if out is not None:
+        _check_out(out, x)
+    if isinstance(x, da.Array):
+        return collect(x, out)
+    out = np.empty(x.shape, x.dtype) if out is None else out
+    out[...] = x.get() if is_cupy(x) else x[...]
+    return out
+
+
+def _check_out(out: object, x: Any) -> None:
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array or memory map; got {type(out).__name__}")
+    if out.shape != x.shape:
+        raise ValueError(f"out has shape {out.shape}; give it the result's shape, {x.shape}")
+    if not np.can_cast(x.dtype, out.dtype, "same_kind"):
+        raise TypeError(f"out has dtype {out.dtype}; give it the result's dtype, {x.dtype}")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only; pass a writable array, or open the map with mode 'r+'")

@@ -1,0 +1,157 @@
+"""Dense products and solves."""
+
+from typing import Any, Literal
+
+import dask.array as da
+import numpy as np
+
+from graphmgpu.algorithms._operand import operand
+from graphmgpu.algorithms._product import product
+from graphmgpu.algorithms._triangular import solve
+from graphmgpu.api import _checks as check
+from graphmgpu.backends._base import accumulator_dtype
+from graphmgpu.runtime._site import current_client, site_of
+
+_TRANS: dict[object, Literal["N", "T", "C"]] = {
+    "N": "N",
+    "T": "T",
+    "C": "C",
+    0: "N",
+    1: "T",
+    2: "C",
+}
+
+
+def matmul(a: Any, b: Any, *, tile: int | None = None) -> da.Array:
+    """The matrix product ``a @ b``, as `numpy.matmul`.
+
+    Parameters
+    ----------
+    a, b : array_like
+        Vectors, matrices or stacks of matrices: NumPy, CuPy, dask, zarr or h5py arrays, or
+        nested lists. float16 is accumulated in float32; integers and booleans are exact.
+    tile : int, optional
+        The side of a tile. By default it follows from the shapes, chunks and devices.
+
+    Returns
+    -------
+    dask.array.Array
+        Lazy. It has CuPy tiles if either operand is on a device, and NumPy tiles otherwise.
+
+    Raises
+    ------
+    ValueError, TypeError
+        For a wrong shape, dtype or option, or chunks of unknown size.
+    MemoryError
+        If the tiles do not fit a worker's budget.
+    """
+    a, b, tile = check.array(a, "a"), check.array(b, "b"), check.tile(tile)
+    check.product_shape(a, b)
+    dtype = np.result_type(a.dtype, b.dtype).newbyteorder("=")
+    site = site_of(current_client())
+    left = operand(a, site)
+    right = left if b is a else operand(b, site)
+    return product("matmul", left, right, None, (1, 0), dtype, site.machine, tile)
+
+
+def gemm(
+    a: Any, b: Any, c: Any, *, alpha: complex = 1, beta: complex = 1, tile: int | None = None
+) -> da.Array:
+    """``alpha * a @ b + beta * c``, in one pass.
+
+    Parameters
+    ----------
+    a, b : array_like
+        As in `matmul`.
+    c : array_like
+        Of the product's shape, or one that broadcasts to it. It is not changed.
+    alpha, beta : scalar
+        As in BLAS, `c` is not read if `beta` is 0, nor `a` and `b` if `alpha` is 0.
+    tile : int, optional
+        As in `matmul`.
+
+    Returns
+    -------
+    dask.array.Array
+        Lazy, in the dtype that NumPy gives the expression.
+    """
+    a, b, c = check.array(a, "a"), check.array(b, "b"), check.array(c, "c")
+    alpha, beta, tile = check.scalar(alpha, "alpha"), check.scalar(beta, "beta"), check.tile(tile)
+    shape = check.product_shape(a, b)
+    pairs = zip(reversed(c.shape), reversed(shape), strict=False)
+    if len(c.shape) > len(shape) or any(extent not in (1, full) for extent, full in pairs):
+        raise ValueError(
+            f"c has shape {c.shape} and a @ b has shape {shape}; "
+            "give c that shape, or one that broadcasts to it"
+        )
+    # In two steps, as in the expression: a Python float makes integers float64.
+    terms = np.result_type(np.result_type(alpha, a.dtype), b.dtype), np.result_type(beta, c.dtype)
+    dtype = np.result_type(*terms).newbyteorder("=")
+    if dtype.char in "gG":
+        raise TypeError("alpha or beta is a long double, which is not supported; use float()")
+    wide = accumulator_dtype(dtype)
+    scales = check.scale(alpha, "alpha", wide), check.scale(beta, "beta", wide)
+    site = site_of(current_client())
+    left, right, addend = (operand(x, site) for x in (a, b, c))
+    return product("gemm", left, right, addend, scales, dtype, site.machine, tile)
+
+
+def solve_triangular(
+    a: Any,
+    b: Any,
+    *,
+    lower: bool = False,
+    trans: Literal["N", "T", "C", 0, 1, 2] = "N",
+    unit_diagonal: bool = False,
+    side: Literal["left", "right"] = "left",
+    tile: int | None = None,
+) -> da.Array:
+    """Solve ``op(a) @ x = b`` for a triangular `a`, as `scipy.linalg.solve_triangular`.
+
+    Parameters
+    ----------
+    a : array_like
+        A square matrix. Only the named triangle is read.
+    b : array_like
+        A vector or a matrix.
+    lower : bool
+        Use the lower triangle of `a`, not the upper.
+    trans : {"N", "T", "C", 0, 1, 2}
+        ``op(a)`` is `a`, its transpose, or its conjugate transpose.
+    unit_diagonal : bool
+        Take the diagonal to be 1, without reading it.
+    side : {"left", "right"}
+        ``"right"`` solves ``x @ op(a) = b``.
+    tile : int, optional
+        As in `matmul`.
+
+    Returns
+    -------
+    dask.array.Array
+        Lazy, of `b`'s shape. Integers are solved in float64, and float16 in float32.
+
+    Raises
+    ------
+    ValueError, TypeError, MemoryError
+        At the call, as in `matmul`.
+    numpy.linalg.LinAlgError
+        When the result is computed, if the diagonal has a zero. It names the first such row.
+    """
+    a, b, tile = check.array(a, "a"), check.array(b, "b"), check.tile(tile)
+    lower, unit_diagonal = check.flag(lower, "lower"), check.flag(unit_diagonal, "unit_diagonal")
+    op = check.choice(trans, "trans", _TRANS)
+    right = check.choice(side, "side", {"left": False, "right": True})
+    if len(a.shape) != 2 or a.shape[0] != a.shape[1]:
+        raise ValueError(f"a has shape {a.shape}; pass a square matrix")
+    if len(b.shape) not in (1, 2):
+        raise ValueError(f"b has shape {b.shape}; pass a vector or a matrix")
+    if b.shape[-1 if right else 0] != a.shape[0]:
+        raise ValueError(
+            f"shapes {a.shape} and {b.shape} do not match: with side={side!r}, b needs "
+            f"{a.shape[0]} {'columns' if right else 'rows'}; transpose b or change side"
+        )
+    dtype = np.result_type(a.dtype, b.dtype).newbyteorder("=")
+    dtype = accumulator_dtype(dtype) if dtype.kind in "fc" else np.dtype(np.float64)
+    site = site_of(current_client())
+    triangle, rhs = operand(a, site), operand(b, site)
+    return solve(triangle, rhs, lower, op, unit_diagonal, right, dtype, site.machine, tile)

@@ -1,0 +1,1 @@
+"""Tile kernels, streams and events for the CPU and for CUDA. Private."""

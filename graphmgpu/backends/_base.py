@@ -1,0 +1,114 @@
+"""What the runtime asks of a kind of device."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+
+#: A NumPy or CuPy array. CuPy cannot be named, as most processes never import it.
+Tile: TypeAlias = Any
+DType: TypeAlias = np.dtype[Any]
+HostArray: TypeAlias = np.ndarray[Any, DType]
+Scalar: TypeAlias = Any  # a Python or NumPy number
+Role: TypeAlias = Literal["copy", "compute", "urgent"]
+
+
+def is_cupy(array: object) -> bool:
+    """Whether this is a CuPy array, without importing CuPy."""
+    return any(cls.__module__.partition(".")[0] == "cupy" for cls in type(array).__mro__)
+
+
+def leading_dimension(
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
+) -> int | None:
+    """The entries from one row of a stack's matrices to the next, if BLAS can take them as
+    row-major. For column-major, ask about the transpose.
+    """
+    (rows, columns), (row_stride, column_stride) = shape[-2:], strides[-2:]
+    if columns > 1 and column_stride != itemsize:
+        return None
+    if rows <= 1:
+        return max(1, columns)
+    pitch, rest = divmod(row_stride, itemsize)
+    return pitch if not rest and max(1, columns) <= pitch < 2**31 else None
+
+
+def blas_can_read(array: Tile) -> bool:
+    views = array, array.swapaxes(-1, -2)
+    return all(stride >= 0 for stride in array.strides[:-2]) and any(
+        leading_dimension(view.shape, view.strides, array.itemsize) for view in views
+    )
+
+
+class Event(Protocol):
+    """A point in a stream."""
+
+    def wait(self) -> None:
+        """Block the calling thread until the stream has got here."""
+
+    def seconds_since(self, earlier: Any) -> float:
+        """The time between two events that have both happened."""
+
+
+class Stream(Protocol):
+    """A queue of work. Calls may return before the work is done."""
+
+    def record(self) -> Event: ...
+
+    def follow(self, event: Any) -> None:
+        """Make later work on this stream wait for the event."""
+
+    def copy(self, target: Tile, source: Tile) -> None:
+        """Copy any array into device memory, converting its dtype. A host source may be changed
+        or dropped once this returns.
+        """
+
+    def download(self, source: Tile, target: HostArray) -> None:
+        """Copy device memory to the host, converting its dtype, and wait for it."""
+
+    def combine(self, target: Tile, scale: Scalar, addend: Tile | None = None) -> None:
+        """target = scale * target + addend. A scale of 0 ignores what the target held."""
+
+    def conjugate(self, target: Tile) -> None: ...
+
+    def gemm(self, alpha: Scalar, a: Tile, b: Tile, beta: Scalar, c: Tile) -> None:
+        """c = alpha * a @ b + beta * c on stacks that BLAS can read. A beta of 0 ignores c."""
+
+    def trsm(self, a: Tile, x: Tile, lower: bool, unit: bool) -> None:
+        """x = inv(a) @ x by substitution, reading one triangle of a."""
+
+
+class Backend(ABC):
+    #: How many tasks may have work queued at once.
+    lanes: int
+    #: Whether work can still be running after the call that queued it has returned.
+    asynchronous: bool
+
+    @abstractmethod
+    def stream(self, role: Role) -> Stream:
+        """A new stream. "urgent" is a compute stream that the device serves first."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tile:
+        """An uninitialized row-major array. Raises MemoryError if the pool cannot supply it."""
+
+    @abstractmethod
+    def allocation(self, array: Tile) -> int | None:
+        """A number that all views of one buffer share; None if kernels cannot reach the array."""
+
+    def operand_dtype(self, dtype: DType) -> DType:
+        """The dtype in which `gemm` wants the operands of a product of this dtype."""
+        return accumulator_dtype(dtype)
+
+    def limit(self, budget: int) -> None:  # noqa: B027
+        """Cap all of the pool's memory, where finished tiles stay in the pool."""
+
+    def join_caller(self) -> bool:
+        """Order new work after the calling thread's. False if the reverse is not guaranteed, so
+        that results must be complete before they are handed over.
+        """
+        return True
+
+
+def accumulator_dtype(dtype: DType) -> DType:
+    return np.dtype(np.float32) if dtype == np.float16 else dtype

@@ -1,0 +1,90 @@
+"""NumPy and SciPy kernels. A stream does its work at once, and an event reads the clock."""
+
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+from dask.system import CPU_COUNT
+from scipy.linalg import get_blas_funcs
+
+from graphmgpu.backends._base import Backend, DType, HostArray, Role, Scalar, Tile, is_cupy
+from graphmgpu.backends._substitution import solve_by_halves
+
+# NumPy cannot add a product in place. Bands of this many rows keep its temporary small.
+_BAND = 512
+# SciPy's BLAS copies strided arguments and holds the GIL, so it gets only small triangles.
+_LEAF = 256
+
+
+@dataclass(frozen=True)
+class CpuEvent:
+    at: float = field(default_factory=time.perf_counter)
+
+    def wait(self) -> None:
+        pass
+
+    def seconds_since(self, earlier: "CpuEvent") -> float:
+        return self.at - earlier.at
+
+
+class CpuStream:
+    def record(self) -> CpuEvent:
+        return CpuEvent()
+
+    def follow(self, event: CpuEvent) -> None:
+        pass
+
+    @np.errstate(all="ignore")
+    def copy(self, target: Tile, source: Tile) -> None:
+        np.copyto(target, source.get() if is_cupy(source) else source, casting="unsafe")
+
+    def download(self, source: Tile, target: HostArray) -> None:
+        self.copy(target, source)
+
+    @np.errstate(all="ignore")
+    def combine(self, target: Tile, scale: Scalar, addend: Tile | None = None) -> None:
+        if scale == 0:
+            target.fill(0)
+        elif scale != 1:
+            target *= scale
+        if addend is not None:
+            target += addend
+
+    def conjugate(self, target: Tile) -> None:
+        np.conjugate(target, out=target)
+
+    @np.errstate(all="ignore")
+    def gemm(self, alpha: Scalar, a: Tile, b: Tile, beta: Scalar, c: Tile) -> None:
+        if beta == 0:
+            self.combine(np.matmul(a, b, out=c), alpha)
+            return
+        for start in range(0, c.shape[-2], _BAND):
+            band = np.s_[..., start : start + _BAND, :]
+            product = a[band] @ b
+            self.combine(product, alpha)
+            self.combine(c[band], beta, product)
+
+    def trsm(self, a: Tile, x: Tile, lower: bool, unit: bool) -> None:
+        blas_trsm = get_blas_funcs("trsm", dtype=x.dtype)
+
+        def leaf(triangle: Tile, rows: Tile) -> None:
+            rows[...] = blas_trsm(1, np.array(triangle, order="F"), rows, lower=lower, diag=unit)
+
+        solve_by_halves(self, leaf, _LEAF, a, x, lower)
+
+
+class CpuBackend(Backend):
+    lanes = max(2, CPU_COUNT)
+    asynchronous = False
+
+    def stream(self, role: Role) -> CpuStream:
+        return CpuStream()
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tile:
+        return np.empty(shape, dtype)
+
+    def allocation(self, array: Tile) -> int | None:
+        # Tiles that came through a socket can be unaligned, which BLAS does not accept.
+        if not isinstance(array, np.ndarray) or not array.flags.aligned:
+            return None
+        return id(array if array.base is None else array.base)

@@ -1,0 +1,1 @@
+"""The CUDA backend: the only package that imports CuPy."""

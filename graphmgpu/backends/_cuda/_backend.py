@@ -1,0 +1,147 @@
+"""Streams, events and memory of one GPU.
+
+All streams are of CUDA's blocking kind: they run beside each other, but in order with the default
+stream. A task can therefore return a tile whose kernels are still queued, and any plain CuPy code
+that dask runs on that tile will wait for them.
+"""
+
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+
+from graphmgpu.backends._base import Backend, DType, HostArray, Role, Scalar, Tile
+from graphmgpu.backends._cuda import _kernels, _transfer
+from graphmgpu.backends._cuda._cublas import Handle
+from graphmgpu.backends._substitution import solve_by_halves
+from graphmgpu.plan._machine import GPU_LANES
+
+
+class CudaEvent:
+    def __init__(self, stream: Any) -> None:
+        self.raw = cupy.cuda.Event(block=True)
+        self.raw.record(stream)
+
+    def wait(self) -> None:
+        self.raw.synchronize()
+
+    def seconds_since(self, earlier: "CudaEvent") -> float:
+        return float(cupy.cuda.get_elapsed_time(earlier.raw, self.raw)) / 1000
+
+
+class CudaStream:
+    def __init__(self, pinned: _transfer.PinnedPool, role: Role) -> None:
+        self._raw = cupy.cuda.Stream(non_blocking=False, priority=-1 if role == "urgent" else 0)
+        self._pinned = pinned
+        if role != "copy":
+            self._blas = Handle()
+
+    def record(self) -> CudaEvent:
+        return CudaEvent(self._raw)
+
+    def follow(self, event: CudaEvent) -> None:
+        self._raw.wait_event(event.raw)
+
+    def copy(self, target: Tile, source: Tile) -> None:
+        if _is_here(source):
+            with self._raw:
+                cupy.copyto(target, source, casting="unsafe")
+        else:
+            host = source.get() if isinstance(source, cupy.ndarray) else source
+            _transfer.upload(self._pinned, self._raw, target, host)
+
+    def download(self, source: Tile, target: HostArray) -> None:
+        if not _transfer.can_transfer(source):
+            dense = _empty(source.shape, source.dtype)
+            self.copy(dense, source)
+            source = dense
+        _transfer.download(self._pinned, self._raw, source, target)
+
+    def combine(self, target: Tile, scale: Scalar, addend: Tile | None = None) -> None:
+        with self._raw:
+            if scale == 0:
+                target.fill(0)
+            elif scale != 1:
+                target *= target.dtype.type(scale)
+            if addend is not None:
+                target += addend
+
+    def conjugate(self, target: Tile) -> None:
+        with self._raw:
+            cupy.conjugate(target, out=target)
+
+    def gemm(self, alpha: Scalar, a: Tile, b: Tile, beta: Scalar, c: Tile) -> None:
+        exact = c.dtype.kind in "biu"
+        with self._raw:
+            if c.ndim == 2 and not exact:
+                self._blas.gemm(alpha, a, b, beta, c)
+                return
+            # Kernels take one stack axis. They get the longest; a loop takes the others.
+            stack = c.shape[:-2] or (1,)
+            longest = stack.index(max(stack))
+            a, b, c = (
+                cupy.moveaxis(cupy.broadcast_to(x, stack + x.shape[-2:]), longest, -3)
+                for x in (a, b, c)
+            )
+            kernel = _kernels.exact_gemm if exact else self._blas.gemm
+            for index in np.ndindex(c.shape[:-3]):
+                kernel(alpha, a[index], b[index], beta, c[index])
+
+    def trsm(self, a: Tile, x: Tile, lower: bool, unit: bool) -> None:
+        with self._raw:
+            if x.dtype.kind == "c" or x.shape[1] == 1:
+                self._blas.trsm(a, x, lower, unit)
+            else:
+                leaf = partial(_kernels.substitute, lower=lower, unit=unit)
+                solve_by_halves(self, leaf, _kernels.SUBSTITUTE_ORDER, a, x, lower)
+
+
+class CudaBackend(Backend):
+    lanes = GPU_LANES
+    asynchronous = True
+
+    def __init__(self) -> None:
+        self._pinned = _transfer.PinnedPool()
+
+    def stream(self, role: Role) -> CudaStream:
+        return CudaStream(self._pinned, role)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tile:
+        return _empty(shape, dtype)
+
+    def allocation(self, array: Tile) -> int | None:
+        return int(array.data.mem.ptr) if _is_here(array) else None
+
+    def operand_dtype(self, dtype: DType) -> DType:
+        return dtype  # cuBLAS multiplies float16 into a float32 accumulator
+
+    def limit(self, budget: int) -> None:
+        cupy.get_default_memory_pool().set_limit(size=budget)
+
+    def join_caller(self) -> bool:
+        current = cupy.cuda.get_current_stream()
+        if current.ptr == 0:
+            return True
+        current.synchronize()
+        return False
+
+
+def _is_here(array: Tile) -> bool:
+    return isinstance(array, cupy.ndarray) and array.device.id == cupy.cuda.runtime.getDevice()
+
+
+def _empty(shape: tuple[int, ...], dtype: DType) -> Tile:
+    # CuPy pools memory per stream. Buffers come back only when their work is done, so all of our
+    # streams can share the default stream's arena with each other and with the user's code.
+    with cupy.cuda.Stream.null:
+        return cupy.empty(shape, dtype)
+
+
+def array_type() -> type:
+    return cupy.ndarray  # type: ignore[no-any-return]
+
+
+def meta(ndim: int, dtype: DType) -> Tile:
+    """What tells dask that an array has CuPy tiles. It is empty, so it needs no CUDA context."""
+    return cupy.empty((0,) * ndim, dtype)

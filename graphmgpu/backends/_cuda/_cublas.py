@@ -1,0 +1,81 @@
+"""cuBLAS on strided views, with no copies. Calls use the current stream.
+
+cuBLAS is column-major: it sees a row-major matrix as that matrix's transpose.
+"""
+
+import numpy as np
+from cupy_backends.cuda.libs import cublas
+
+from graphmgpu.backends._base import Scalar, Tile, leading_dimension
+
+_DATA_TYPES = {"f": 0, "d": 1, "e": 2, "F": 4, "D": 5}  # cudaDataType by NumPy type code
+_TRSM = {"f": cublas.strsm, "d": cublas.dtrsm, "F": cublas.ctrsm, "D": cublas.ztrsm}
+
+
+def _column_major(array: Tile) -> int | None:
+    return leading_dimension(array.shape[:-3:-1], array.strides[:-3:-1], array.itemsize)
+
+
+def _orient(array: Tile) -> tuple[int, int | None]:
+    """The operation that turns what cuBLAS sees into this matrix, and its leading dimension."""
+    if pitch := _column_major(array):
+        return cublas.CUBLAS_OP_N, pitch
+    return cublas.CUBLAS_OP_T, leading_dimension(array.shape, array.strides, array.itemsize)
+
+
+class Handle:
+    """A cuBLAS handle in the default math mode, which never lowers precision to TF32."""
+
+    def __init__(self) -> None:
+        self._handle = cublas.create()
+
+    def gemm(self, alpha: Scalar, a: Tile, b: Tile, beta: Scalar, c: Tile) -> None:
+        """c = alpha * a @ b + beta * c, for matrices or for equally long stacks of them."""
+        if not _column_major(c):
+            a, b, c = (x.swapaxes(-1, -2) for x in (b, a, c))
+        (a_op, a_pitch), (b_op, b_pitch) = _orient(a), _orient(b)
+        scales = np.array([alpha, beta], c.dtype)
+        alpha_at = scales.ctypes.data
+        stacked = c.ndim == 3
+
+        def matrix(x: Tile, pitch: int | None) -> tuple[int | None, ...]:
+            place = x.data.ptr, _DATA_TYPES[x.dtype.char], pitch
+            return (*place, x.strides[0] // x.itemsize) if stacked else place
+
+        (cublas.gemmStridedBatchedEx if stacked else cublas.gemmEx)(
+            self._handle,
+            a_op,
+            b_op,
+            *c.shape[-2:],
+            a.shape[-1],
+            alpha_at,
+            *matrix(a, a_pitch),
+            *matrix(b, b_pitch),
+            alpha_at + c.itemsize,
+            *matrix(c, _column_major(c)),
+            *c.shape[:-2],
+            cublas.CUBLAS_COMPUTE_64F if c.dtype.char in "dD" else cublas.CUBLAS_COMPUTE_32F,
+            cublas.CUBLAS_GEMM_DEFAULT,
+        )
+
+    def trsm(self, a: Tile, x: Tile, lower: bool, unit: bool) -> None:
+        """x = inv(a) @ x."""
+        side = cublas.CUBLAS_SIDE_LEFT
+        if not _column_major(x):
+            side, a, x, lower = cublas.CUBLAS_SIDE_RIGHT, a.T, x.T, not lower
+        op, pitch = _orient(a)
+        stored_lower = lower == (op == cublas.CUBLAS_OP_N)
+        one = np.ones((), x.dtype)
+        _TRSM[x.dtype.char](
+            self._handle,
+            side,
+            cublas.CUBLAS_FILL_MODE_LOWER if stored_lower else cublas.CUBLAS_FILL_MODE_UPPER,
+            op,
+            cublas.CUBLAS_DIAG_UNIT if unit else cublas.CUBLAS_DIAG_NON_UNIT,
+            *x.shape,
+            one.ctypes.data,
+            a.data.ptr,
+            pitch,
+            x.data.ptr,
+            _column_major(x),
+        )

@@ -1,0 +1,53 @@
+"""Launchers of the kernels in the .cu files beside this one. They use the current stream."""
+
+from functools import cache
+from importlib.resources import files
+from math import ceil
+from typing import Any
+
+import cupy
+import numpy as np
+
+from graphmgpu.backends._base import DType, Scalar, Tile
+
+# These three repeat constants of substitute.cu, and the last one of exact_gemm.cu.
+SUBSTITUTE_ORDER = 128
+_SUBSTITUTE_COLUMNS = 64
+_SUBSTITUTE_THREADS = 512
+_EXACT_SIDE = 16
+
+
+@cache
+def _kernel(name: str, dtype: DType) -> Any:
+    if dtype.kind in "iu":  # wrapping arithmetic is the same with and without a sign
+        c_type = "unsigned " + {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]
+    else:
+        c_type = {"bool": "bool", "float32": "float", "float64": "double"}[dtype.name]
+    instance = f"{name}<{c_type}>"
+    source = files(__package__).joinpath(f"{name}.cu").read_text(encoding="utf-8")
+    module = cupy.RawModule(code=source, options=("--std=c++17",), name_expressions=[instance])
+    return module.get_function(instance)
+
+
+def _strided(array: Tile) -> tuple[Any, ...]:
+    return array, *(np.int64(stride // array.itemsize) for stride in array.strides)
+
+
+def substitute(a: Tile, x: Tile, lower: bool, unit: bool) -> None:
+    """x = inv(a) @ x for a real triangle of at most SUBSTITUTE_ORDER rows."""
+    if not lower:
+        a, x = a[::-1, ::-1], x[::-1]
+    n, width = x.shape
+    arguments = (*_strided(a), *_strided(x), np.int32(n), np.int32(width), np.int32(unit))
+    blocks = ceil(width / _SUBSTITUTE_COLUMNS)
+    _kernel("substitute", x.dtype)((blocks,), (_SUBSTITUTE_THREADS,), arguments)
+
+
+def exact_gemm(alpha: Scalar, a: Tile, b: Tile, beta: Scalar, c: Tile) -> None:
+    """c = alpha * a @ b + beta * c for three-dimensional stacks of integers or booleans."""
+    count, m, n = c.shape
+    extents = map(np.int64, (m, n, a.shape[-1]))
+    scales = map(c.dtype.type, (alpha, beta))
+    arguments = (*_strided(a), *_strided(b), *_strided(c), *extents, *scales)
+    blocks = count * ceil(m / _EXACT_SIDE) * ceil(n / _EXACT_SIDE)
+    _kernel("exact_gemm", c.dtype)((blocks,), (_EXACT_SIDE, _EXACT_SIDE), arguments)

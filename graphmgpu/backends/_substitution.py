@@ -1,0 +1,21 @@
+"""Triangular solves by halving, which turns nearly all of their arithmetic into products."""
+
+from collections.abc import Callable
+
+from graphmgpu.backends._base import Stream, Tile
+
+
+def solve_by_halves(
+    stream: Stream, leaf: Callable[[Tile, Tile], None], order: int, a: Tile, x: Tile, lower: bool
+) -> None:
+    """x = inv(a) @ x, where `leaf` substitutes in triangles of at most `order` rows."""
+    if len(a) <= order:
+        leaf(a, x)
+        return
+    middle = -(-len(a) // (2 * order)) * order
+    first, second = slice(middle), slice(middle, None)
+    if not lower:
+        first, second = second, first
+    solve_by_halves(stream, leaf, order, a[first, first], x[first], lower)
+    stream.gemm(-1, a[second, first], x[first], 1, x[second])
+    solve_by_halves(stream, leaf, order, a[second, second], x[second], lower)

@@ -1,0 +1,1 @@
+"""Settings, and starting a cluster from them. Import the public names from `graphmgpu`."""

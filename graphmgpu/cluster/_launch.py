@@ -1,0 +1,82 @@
+"""Start the scheduler and the workers of one host, all on loopback."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from types import SimpleNamespace
+from typing import Any
+
+import dask
+from dask.system import CPU_COUNT
+from distributed import LocalCluster
+
+from graphmgpu.cluster._roster import Seat
+from graphmgpu.cluster._settings import DEFAULT_DASHBOARD
+from graphmgpu.plan._machine import GPU_LANES, stored_bytes
+
+_BLAS_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def launch(seats: Sequence[Seat], dashboard: str | None) -> LocalCluster:
+    """Workers are named by their positions in `seats`."""
+    options = {
+        "n_workers": len(seats),
+        "memory_limit": seats[0].host_limit,
+        "host": "127.0.0.1",
+        # With no address, the scheduler would serve HTTP on every interface.
+        "dashboard_address": dashboard or "127.0.0.1:0",
+        "scheduler_kwargs": {"dashboard": dashboard is not None},
+    }
+    with _environment_restored(), warnings.catch_warnings():
+        if dashboard == DEFAULT_DASHBOARD:
+            warnings.filterwarnings("ignore", "Port .* is already in use")
+        if seats[0].gpu is not None:
+            return _launch_on_gpus(seats, options)
+        # One task at a time on each worker, whose BLAS then uses that worker's share of the cores.
+        threads = max(1, CPU_COUNT // len(seats))
+        prefix = "distributed.nanny.pre-spawn-environ"
+        environment = dask.config.get(prefix) | dict.fromkeys(_BLAS_THREADS, threads)
+        with dask.config.set({prefix: environment}):
+            return LocalCluster(threads_per_worker=1, processes=True, **options)
+
+
+@contextmanager
+def _environment_restored() -> Iterator[None]:
+    """A nanny passes variables to its worker by setting them here, where they would limit the
+    BLAS of every process that the user starts later.
+    """
+    names = list(dask.config.get("distributed.nanny.pre-spawn-environ"))
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _launch_on_gpus(seats: Sequence[Seat], options: dict[str, Any]) -> LocalCluster:
+    from dask_cuda import LocalCUDACluster
+    from dask_cuda.worker_common import worker_data_function
+
+    devices = list(dict.fromkeys(seat.gpu.id for seat in seats if seat.gpu))
+
+    class SharingCUDACluster(LocalCUDACluster):  # type: ignore[misc]
+        """dask-cuda names each worker after its device, which allows only one on each."""
+
+        def new_worker_spec(self) -> dict[int, Any]:
+            name = next(name for name in count() if name not in self.worker_spec)
+            seat = seats[name % len(seats)]
+            assert seat.gpu is not None
+            # Ask for the spec that dask-cuda would make if this were the only free device.
+            view = SimpleNamespace(**vars(self))
+            view.worker_spec = set(devices) - {seat.gpu.id}
+            view.data = worker_data_function(stored_bytes(seat.budget), seat.host_limit)
+            return {name: LocalCUDACluster.new_worker_spec(view)[seat.gpu.id]}
+
+    cluster: LocalCluster = SharingCUDACluster(
+        CUDA_VISIBLE_DEVICES=devices, threads_per_worker=GPU_LANES, **options
+    )
+    return cluster

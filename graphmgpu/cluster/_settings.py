@@ -1,0 +1,127 @@
+"""The keys of a cluster's settings, and what each may hold."""
+
+import ipaddress
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal
+
+from dask.utils import parse_bytes
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
+
+from graphmgpu.plan._machine import DEFAULT_SHARE
+
+DEFAULT_DASHBOARD = "127.0.0.1:8787"
+_SMALLEST_AMOUNT = 1000
+
+
+class ConfigError(ValueError):
+    """Cluster settings that cannot be used. The message names the key and the remedy."""
+
+
+@dataclass(frozen=True)
+class Amount:
+    """Memory for one worker: a size, or a share of a whole that several workers divide."""
+
+    size: int | None = None
+    share: float = 1.0
+
+    def of(self, whole: int, workers: int) -> int:
+        return self.size or int(self.share * whole / workers)
+
+
+def _amount(value: object) -> Amount:
+    remedy = f"write a size such as '6 GiB' or a share such as '90%', not {value!r}"
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(remedy)
+    text = " ".join(str(value).split())
+    try:
+        if text.endswith("%") or (isinstance(value, float) and value <= 1):
+            share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+            if 0 < share <= 1:
+                return Amount(share=share)
+        # A bare 6 is far more likely to mean gigabytes than bytes.
+        elif text[:1].isdigit() and (size := parse_bytes(text)) >= _SMALLEST_AMOUNT:
+            return Amount(size=size)
+    except (ValueError, OverflowError):
+        pass
+    raise ValueError(remedy)
+
+
+def _devices(value: object) -> tuple[str, ...] | None:
+    if value == "all":
+        return None
+    entries = value if isinstance(value, list | tuple | range) else str(value).split(",")
+    devices = tuple(str(entry).strip() for entry in entries)
+    if not devices:
+        raise ValueError("the list is empty; name a device, or leave the key out to use them all")
+    for device in devices:
+        if not re.fullmatch(r"[0-9]+|(GPU|MIG)-\S+", device):
+            raise ValueError(f"{device!r} is no device; write an index, a 'GPU-' or a 'MIG-' id")
+    return devices
+
+
+def _dashboard(value: object) -> str | None:
+    if isinstance(value, bool) or value in ("on", "off"):
+        return DEFAULT_DASHBOARD if value in (True, "on") else None
+    host, _, port = str(value).strip().rpartition(":")
+    if not (port.isdecimal() and int(port) < 2**16):
+        raise ValueError(f"write an address such as {DEFAULT_DASHBOARD}, or off; not {value!r}")
+    host = "127.0.0.1" if host in ("", "localhost") else host
+    try:
+        if ipaddress.IPv4Address(host).is_loopback:
+            return f"{host}:{int(port)}"
+    except ValueError:
+        pass
+    raise ValueError(f"{host} is not an IPv4 loopback address; use 127.0.0.1 and an SSH tunnel")
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Memory(_Section):
+    device: Annotated[Amount, PlainValidator(_amount)] = Amount(share=DEFAULT_SHARE)
+    host: Annotated[Amount, PlainValidator(_amount)] = Amount(share=0.5)
+
+
+class Settings(_Section):
+    backend: Literal["auto", "cuda", "cpu"] = "auto"
+    devices: Annotated[tuple[str, ...] | None, PlainValidator(_devices)] = None
+    workers: Annotated[int, Field(ge=1, strict=True)] | None = None
+    memory: Memory = Memory()
+    dashboard: Annotated[str | None, PlainValidator(_dashboard)] = DEFAULT_DASHBOARD
+
+
+_KEYS = [*Settings.model_fields, *(f"memory.{key}" for key in Memory.model_fields)]
+
+
+def validate(values: Mapping[Any, Any], origin: str) -> Settings:
+    try:
+        return Settings.model_validate(_without_blanks(values))
+    except ValidationError as error:
+        raise ConfigError(f"{origin}: {'; '.join(map(_explain, error.errors()))}") from None
+
+
+def _without_blanks(values: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:
+    """A known key with no value is one that was left out."""
+    return {
+        key: _without_blanks(value, f"{key}.") if isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if value is not None or f"{prefix}{key}" not in _KEYS
+    }
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
+        nearest = get_close_matches(key.lower(), _KEYS, n=1, cutoff=0)[0]
+        return f"unknown key {key!r}; the nearest is {nearest!r}"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}"
+    if problem["type"] == "model_type":
+        return (
+            f"{key}: write its keys, as in {{device: 6 GiB, host: 50%}}, not {problem['input']!r}"
+        )
+    return f"{key}: {problem['msg'].removeprefix('Input ')}, not {problem['input']!r}"

@@ -1,0 +1,22 @@
+"""The tiles and owners of an array that is simply put on the devices."""
+
+from itertools import product
+
+from graphmgpu.plan._machine import Machine
+from graphmgpu.plan._ownership import Ownership
+from graphmgpu.plan._runs import Plan, Run, working_bytes
+from graphmgpu.plan._tiling import Layout, Tiler, counts, widest
+
+
+def plan_distribution(x: Layout, itemsize: int, machine: Machine, tile: int | None) -> Plan:
+    """Plan one copy per tile. With no `tile`, these are the tiles that operations like best."""
+    *stack, m, n = x.shape
+    tiler = Tiler.choose(machine, tile, itemsize, m, n)
+    rows, columns = tiler.edges(m, n), tiler.edges(n, m)
+    edges = (*tiler.stack_edges(stack, widest(rows) * widest(columns), x), rows, columns)
+    owner = Ownership.of(counts(*edges), machine.workers).owner
+    runs = tuple(
+        Run(index, 0, owner(*index), (), (), True, True)
+        for index in product(*map(range, counts(*edges)))
+    )
+    return Plan(edges, (0, 0), 0, runs, working_bytes(edges, 0, itemsize, len(runs), machine))

@@ -1,0 +1,122 @@
+"""Where to cut an array into tiles."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from math import ceil, prod
+
+from graphmgpu.plan._machine import Machine
+
+#: Tile boundaries along one axis, from 0 to its extent. An empty axis has one empty tile.
+Edges = tuple[int, ...]
+Chunks = tuple[int, ...]
+
+_ALIGNMENT = 128  # cuBLAS is fastest on multiples of its own blocks
+_SMALLEST_SIDE = 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An operand as the planner sees it: a stack of matrices."""
+
+    shape: tuple[int, ...]
+    chunks: tuple[Chunks | None, ...]  # None where the operand can be cut anywhere
+    held_itemsize: int  # bytes per entry of a task's inputs; 0 if read in place, step by step
+    on_device: bool = False
+    transposed: bool = False  # its tiles are stored, and owned, as those of its transpose
+
+
+def sizes(edges: Edges) -> Chunks:
+    return tuple(stop - start for start, stop in pairwise(edges))
+
+
+def counts(*axes: Edges) -> tuple[int, ...]:
+    return tuple(len(edges) - 1 for edges in axes)
+
+
+def widest(edges: Edges) -> int:
+    return max(sizes(edges))
+
+
+def regular(extent: int, size: int) -> Edges:
+    return (0, *range(size, extent, size), extent)
+
+
+def even(extent: int, most: int) -> Edges:
+    """The fewest tiles of at most `most`, of nearly one size."""
+    if extent <= most:
+        return (0, extent)
+    size = ceil(extent / ceil(extent / most))
+    return regular(extent, min(most, ceil(size / _ALIGNMENT) * _ALIGNMENT))
+
+
+def follow(chunks: Chunks, least: int, most: int) -> Edges:
+    """Tiles that keep to existing chunks: oversized ones are split, and tiny ones are joined."""
+    edges = [0]
+    join = max(chunks) < least
+    for start, stop in pairwise(accumulate(filter(None, chunks), initial=0)):
+        if join and len(edges) > 1 and stop - edges[-2] <= most:
+            edges[-1] = stop
+        else:
+            edges += [start + edge for edge in even(stop - start, most)[1:]]
+    return tuple(edges) if len(edges) > 1 else (0, 0)
+
+
+@dataclass(frozen=True)
+class Tiler:
+    """Cuts the axes of one operation."""
+
+    side: int
+    fixed: bool  # the caller chose the side, so every cut is a multiple of it
+    least: int  # chunks below this make tasks too short to be worth their overhead
+    workers: int
+
+    @classmethod
+    def choose(
+        cls, machine: Machine, tile: int | None, itemsize: int, rows: int, columns: int
+    ) -> "Tiler":
+        """A tiler for an operation whose work is shared out by a `rows` by `columns` matrix."""
+        if tile is not None:
+            return cls(tile, True, tile, machine.workers)
+        # A CPU worker's budget also has to hold the interpreter and dask's own buffers.
+        side, least, tiles_in_budget = (8192, 2048, 24) if machine.cuda else (2048, 512, 48)
+        room = machine.budget // max(tiles_in_budget, 4 * machine.lanes)
+        while side > _SMALLEST_SIDE and side * side * itemsize > room:
+            side //= 2
+        if machine.workers == 1:
+            return cls(side, False, side // 2, 1)
+        while side > least and ceil(rows / side) * ceil(columns / side) < 2 * machine.workers:
+            side //= 2
+        return cls(side, False, min(least, side // 2), machine.workers)
+
+    def edges(self, extent: int, across: int, *chunkings: Chunks | None) -> Edges:
+        """Cut a matrix axis, keeping to the first of `chunkings` that exists.
+
+        `across` is the largest extent that the axis is paired with. Where that is thin, tiles
+        grow longer to keep their area, as long as each worker still gets one.
+        """
+        if self.fixed:
+            return regular(extent, self.side)
+        by_area = self.side**2 // max(1, min(across, self.side))
+        most = max(self.side, min(by_area, ceil(extent / self.workers)))
+        return _cut(extent, self.least * most // self.side, most, chunkings)
+
+    def stack_edges(self, shape: Sequence[int], area: int, *layouts: Layout) -> tuple[Edges, ...]:
+        """Cut the leading axes of a stack whose matrices are in tiles of `area` entries."""
+        room = min(self.side**2 // max(1, area), ceil(prod(shape) / self.workers))
+        result: list[Edges] = []
+        for axis in reversed(range(len(shape))):
+            chunkings = [x.chunks[axis] for x in layouts if x.shape[axis] == shape[axis]]
+            result.insert(0, _cut(shape[axis], 1, max(1, room), chunkings))
+            room //= max(1, widest(result[0]))
+        return tuple(result)
+
+    def staging_depth(self, inner: Edges) -> int:
+        """The thickness of the panels in which tiles are copied when BLAS cannot read them."""
+        longest = widest(inner)
+        return max(1, min(longest, max(longest, self.side) // 4))
+
+
+def _cut(extent: int, least: int, most: int, chunkings: Sequence[Chunks | None]) -> Edges:
+    chunks = next(filter(None, chunkings), None)
+    return follow(chunks, least, most) if chunks else even(extent, most)

@@ -1,0 +1,1 @@
+"""What runs in the scheduler and the workers: plugins, jobs and data access. Private."""

@@ -1,0 +1,116 @@
+"""A result tile in the making, and the block operations that update it in place."""
+
+from dataclasses import dataclass
+from math import prod
+
+from graphmgpu.backends._base import DType, Scalar, Tile, accumulator_dtype
+from graphmgpu.runtime._job import Job
+from graphmgpu.runtime._staging import Stager
+from graphmgpu.runtime._window import Mosaic
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What all tasks of one operation have in common."""
+
+    dtype: DType
+    on_device: bool  # the result has CuPy tiles
+    depth: int  # thickness of staged panels
+    alpha: Scalar = 1  # scales each product
+    beta: Scalar = 1  # scales the seed
+    conjugate: bool = False  # applies to the left operand
+    transposed: bool = False  # the result is the transpose of what is accumulated
+    lower: bool = False
+    unit_diagonal: bool = False
+
+
+class Accumulator:
+    def __init__(self, job: Job, how: Arithmetic, shape: tuple[int, ...], tallest: int) -> None:
+        """`tallest` is the most rows that one update touches."""
+        dtype = accumulator_dtype(how.dtype)
+        self.buffer = job.empty(shape[::-1], dtype).T if how.transposed else job.empty(shape, dtype)
+        self._job = job
+        self._how = how
+        # The factor that the buffer still owes, which the next product applies for free.
+        # It starts at 0, since the buffer starts uninitialized.
+        self._owed: Scalar = 0
+        panel = prod(shape[:-2]) * how.depth
+        operand_dtype = job.backend.operand_dtype(how.dtype)
+        self._left = Stager(job, panel * tallest, operand_dtype, how.conjugate)
+        self._right = Stager(job, panel * shape[-1], operand_dtype)
+
+    def start_from(self, mosaic: Mosaic, scale: Scalar) -> None:
+        self._job.fill(self.buffer, mosaic.broadcast_to(self.buffer.shape))
+        self._owed = scale
+
+    def add(self, partial_sum: Tile) -> None:
+        job, mosaic = self._job, Mosaic.of(partial_sum)
+        self.settle()
+        if job.backend.allocation(partial_sum) is not None:
+            job.will_read(partial_sum, job.compute)
+            with job.timed("compute", job.compute) as compute:
+                compute.combine(self.buffer, 1, partial_sum)
+            return
+        for rows in self._panels(mosaic.shape[-2]):
+            with (
+                self._right.load(mosaic.cut(-2, rows)) as band,
+                job.timed("compute", job.compute) as compute,
+            ):
+                compute.combine(self.buffer[..., rows, :], 1, band)
+
+    def multiply(self, rows: slice, left: Mosaic, right: Mosaic) -> None:
+        """buffer[rows] += alpha * left @ right. Unless nothing is owed, `rows` is all of them."""
+        target = self.buffer[..., rows, :]
+        if self._left.in_place(left) and self._right.in_place(right):
+            self._gemm(target, left, right)
+            return
+        for inner in self._panels(left.shape[-1]):
+            self._gemm(target, left.cut(-1, inner), right.cut(-2, inner))
+
+    def substitute(self, rows: slice, triangle: Mosaic) -> None:
+        """buffer[rows] = inv(triangle) @ buffer[rows]."""
+        x, lower = self.buffer[rows], self._how.lower
+        # These kernels are short and wait on each other, so each would otherwise queue behind a
+        # whole product of another job. They are also what the next block row is waiting for.
+        self._job.hurry()
+        if self._left.in_place(triangle):
+            self._trsm(x, triangle)
+            return
+        for block in self._panels(len(x))[:: 1 if lower else -1]:
+            column = triangle.cut(1, block)
+            self._trsm(x[block], column.cut(0, block))
+            rest = slice(block.stop, None) if lower else slice(block.start)
+            if len(x[rest]):
+                self._gemm(x[rest], column.cut(0, rest), Mosaic.of(x[block]))
+
+    def settle(self) -> None:
+        """Apply the factor that is owed, so that the buffer holds its true value."""
+        if self._owed != 1:
+            with self._job.timed("compute", self._job.compute) as compute:
+                compute.combine(self.buffer, self._owed)
+            self._owed = 1
+
+    def _panels(self, extent: int) -> list[slice]:
+        depth = self._how.depth
+        return [slice(start, start + depth) for start in range(0, extent, depth)]
+
+    def _gemm(self, target: Tile, left: Mosaic, right: Mosaic) -> None:
+        with (
+            self._left.load(left) as a,
+            self._right.load(right) as b,
+            self._job.timed("compute", self._job.compute) as compute,
+        ):
+            compute.gemm(self._how.alpha, a, b, self._owed, target)
+        self._owed = 1
+        self._count(2 * target.size * left.shape[-1])
+
+    def _trsm(self, x: Tile, triangle: Mosaic) -> None:
+        with (
+            self._left.load(triangle) as a,
+            self._job.timed("compute", self._job.compute) as compute,
+        ):
+            compute.trsm(a, x, self._how.lower, self._how.unit_diagonal)
+        self._count(x.size * len(x))
+
+    def _count(self, operations: int) -> None:
+        self._job.flops += operations * (4 if self.buffer.dtype.kind == "c" else 1)

@@ -1,0 +1,77 @@
+"""Host arrays that the workers of this host map for themselves."""
+
+import mmap
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphmgpu.backends._base import DType, HostArray
+
+
+@dataclass(frozen=True)
+class MappedArray:
+    """Where an array lies in a file. Each access maps it anew and the map ends with its view, so
+    that a worker's resident memory does not grow to the size of the file.
+    """
+
+    path: str
+    inode: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    writable: bool = False
+
+    def open(self, flags: int) -> int:
+        """A descriptor of the very file that was meant."""
+        with suppress(FileNotFoundError):
+            descriptor = os.open(self.path, flags)
+            if os.fstat(descriptor).st_ino == self.inode:
+                return descriptor
+            os.close(descriptor)
+        raise FileNotFoundError(
+            f"the array in {self.path} was removed or replaced, or this worker is on another host; "
+            "call the operation again, with the cluster that is to compute it running"
+        )
+
+    def __getitem__(self, box: Any) -> HostArray:
+        descriptor = self.open(os.O_RDWR if self.writable else os.O_RDONLY)
+        try:
+            access = mmap.ACCESS_WRITE if self.writable else mmap.ACCESS_READ
+            memory = mmap.mmap(descriptor, 0, access=access)
+        finally:
+            os.close(descriptor)
+        whole: HostArray = np.ndarray(self.shape, self.dtype, memory, self.offset, self.strides)
+        return np.asarray(whole[box])
+
+
+def file_behind(array: HostArray, writable: bool = False) -> MappedArray | None:
+    """The file of a memory map or of any view of one, if others can see the same data there."""
+    root: Any = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not (isinstance(root, np.memmap) and root.filename and root.mode != "c" and array.size):
+        return None
+    path = _mapped_path(root.ctypes.data) or str(root.filename)
+    try:
+        inode = os.stat(path).st_ino
+    except OSError:
+        return None
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    return MappedArray(path, inode, offset, array.shape, array.strides, array.dtype, writable)
+
+
+def _mapped_path(address: int) -> str | None:
+    """The kernel's name for the file at an address. Unlike NumPy's, it follows a rename, and it
+    ends in "(deleted)" once another file has taken the name.
+    """
+    with suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
+        for line in maps:
+            span, *fields = line.rstrip("\n").split(maxsplit=5)
+            start, stop = (int(bound, 16) for bound in span.split("-"))
+            if start <= address < stop:
+                return fields[-1]
+    return None

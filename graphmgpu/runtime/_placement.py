@@ -1,0 +1,156 @@
+"""Ownership and priorities that survive dask's optimizer.
+
+Layer annotations are lost when an array is optimized, and fusion renames keys. So a task carries
+its own place and refuses to be fused, and a scheduler plugin applies the place when the graph
+arrives. This leans on parts of dask that are not public API; all such use is in this module.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+import dask.array as da
+import numpy as np
+from dask._task_spec import List, Task, TaskRef
+from dask.blockwise import Blockwise
+from dask.typing import Key
+from dask.utils import funcname
+from distributed import Scheduler, SchedulerPlugin
+from distributed.scheduler import TaskState
+
+__all__ = ["WORKERS_CHANGED", "List", "Placement", "Task", "TaskRef", "placed", "transpose_of"]
+
+#: The topic on which clients hear that a worker has come or gone.
+WORKERS_CHANGED = "graphmgpu-workers"
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A function with the rank of the worker that must run it."""
+
+    function: Callable[..., Any]
+    owner: int
+    #: The operation's name and this task's turn in it, from 0 to 1. None leaves dask's order.
+    turn: tuple[str, float] | None
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+    def __repr__(self) -> str:
+        return funcname(self.function)
+
+
+class PlacedTask(Task):
+    __slots__ = ()
+
+    @property
+    def block_fusion(self) -> bool:
+        return True
+
+
+def placed(
+    key: Key,
+    owner: int,
+    function: Callable[..., Any],
+    *arguments: Any,
+    turn: tuple[str, float] | None = None,
+) -> Task:
+    return PlacedTask(key, Placed(function, owner, turn), *arguments)
+
+
+def place_of(task: object) -> Placed | None:
+    return task.func if isinstance(task, Task) and isinstance(task.func, Placed) else None
+
+
+def transpose_of(array: da.Array) -> str | None:
+    """If a matrix is `x.T`, the name of x, whose tiles BLAS can read with a flag instead."""
+    layer = array.dask.layers.get(array.name)
+    if (
+        array.ndim == 2
+        and isinstance(layer, Blockwise)
+        and getattr(layer.task, "func", None) is np.transpose
+    ):
+        name, indices = layer.indices[0]
+        if indices is not None and tuple(indices)[::-1] == tuple(layer.output_indices):
+            return str(name)
+    return None
+
+
+class Placement(SchedulerPlugin):
+    """Restricts each placed task to the worker that has its rank.
+
+    A worker keeps its rank for life. The ranks of a lost worker pass to the others until a new
+    one takes its seat, so that no task waits for an address that will never return.
+    """
+
+    name = "graphmgpu-placement"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        workers = sorted(scheduler.workers.values(), key=lambda w: (len(str(w.name)), str(w.name)))
+        self.seats: list[str | None] = [worker.address for worker in workers]
+        self._bound: WeakSet[TaskState] = WeakSet()
+
+    def update_graph(self, scheduler: Scheduler, *, tasks: list[Key], **_: Any) -> None:
+        turns: dict[str, list[tuple[TaskState, float]]] = defaultdict(list)
+        fresh = []
+        for state in map(scheduler.tasks.__getitem__, tasks):
+            place = place_of(state.run_spec)
+            # A restriction that the user asked for stands.
+            if place is None or state in self._bound or _restricted(state):
+                continue
+            fresh.append(state)
+            if place.turn is not None:
+                turns[place.turn[0]].append((state, place.turn[1]))
+        self._bound.update(fresh)
+        self._bind(fresh)
+        for operation in turns.values():
+            _prioritize(operation)
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        if None in self.seats:
+            self.seats[self.seats.index(None)] = worker
+        else:
+            self.seats.append(worker)
+        self._rebind(scheduler)
+
+    def remove_worker(
+        self, scheduler: Scheduler, worker: str, *, stimulus_id: str, **_: Any
+    ) -> None:
+        self.seats = [None if seat == worker else seat for seat in self.seats]
+        self._rebind(scheduler)
+        for survivor in list(scheduler.running):
+            runnable = scheduler.bulk_schedule_unrunnable_after_adding_worker(survivor)
+            scheduler.transitions(runnable, stimulus_id)
+
+    def _rebind(self, scheduler: Scheduler) -> None:
+        # A running task keeps its worker. It is bound again if that worker is lost.
+        self._bind(state for state in self._bound if state.state not in ("processing", "forgotten"))
+        scheduler.log_event(WORKERS_CHANGED, len(scheduler.workers))
+
+    def _bind(self, states: Iterable[TaskState]) -> None:
+        alive = [seat for seat in self.seats if seat]
+        for state in states:
+            if place := place_of(state.run_spec):
+                if not alive:
+                    state.worker_restrictions = {"a worker that has yet to join"}
+                    continue
+                seat = self.seats[place.owner % len(self.seats)]
+                state.worker_restrictions = {seat or alive[place.owner % len(alive)]}
+
+
+def _restricted(state: TaskState) -> bool:
+    return bool(state.worker_restrictions or state.host_restrictions or state.resource_restrictions)
+
+
+def _prioritize(operation: list[tuple[TaskState, float]]) -> None:
+    """Put an operation's tasks in their turns, where dask had put the last of them.
+
+    Tasks that consume the early tiles then outrank the operation, and free those tiles at once.
+    """
+    last = max(state.priority[-1] for state, _ in operation if state.priority)
+    for state, turn in operation:
+        if state.priority:
+            state.priority = (*state.priority[:-1], last + turn)

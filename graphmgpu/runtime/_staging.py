@@ -1,0 +1,59 @@
+"""Double buffering of the operand panels that kernels cannot read where they lie."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+
+from graphmgpu.backends._base import DType, Event, Tile, blas_can_read
+from graphmgpu.runtime._job import Job
+from graphmgpu.runtime._window import Mosaic
+
+
+class Stager:
+    """Supplies one operand of a job's kernels, in place if it can and otherwise by copying.
+
+    One copy covers every obstacle: host memory, another dtype, odd strides, several chunks.
+    It goes into one of two buffers, while the kernels still read the other.
+    """
+
+    def __init__(self, job: Job, capacity: int, dtype: DType, conjugate: bool = False) -> None:
+        self._job = job
+        self._capacity = capacity
+        self._dtype = dtype
+        self._conjugate = conjugate
+        self._used: deque[tuple[Tile, Event]] = deque()
+
+    def in_place(self, mosaic: Mosaic) -> bool:
+        piece = mosaic.pieces[0][1]
+        return (
+            len(mosaic.pieces) == 1
+            and not self._conjugate
+            and piece.dtype == self._dtype
+            and self._job.backend.allocation(piece) is not None
+            and blas_can_read(piece)
+        )
+
+    @contextmanager
+    def load(self, mosaic: Mosaic) -> Iterator[Tile]:
+        """A matrix for the kernels that are queued inside the `with` block."""
+        job, piece = self._job, mosaic.pieces[0][1]
+        if self.in_place(mosaic):
+            job.will_read(piece, job.compute)
+            yield piece
+            return
+        if len(self._used) < 2:
+            buffer = job.empty((self._capacity,), self._dtype)
+        else:
+            buffer, last_read = self._used.popleft()
+            job.lane.upload.follow(last_read)
+        *stack, rows, columns = mosaic.shape
+        entries = buffer[: prod(mosaic.shape)]
+        # Keep the source's order, as a transposing copy is slow and BLAS takes either.
+        if abs(piece.strides[-2]) < abs(piece.strides[-1]):
+            target = entries.reshape(*stack, columns, rows).swapaxes(-1, -2)
+        else:
+            target = entries.reshape(mosaic.shape)
+        job.fill(target, mosaic, self._conjugate)
+        yield target
+        self._used.append((buffer, job.compute.record()))

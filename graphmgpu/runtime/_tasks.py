@@ -1,0 +1,134 @@
+"""The functions that workers run. Each is pure: it writes only to buffers that it made."""
+
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphmgpu.backends._base import DType, Tile, is_cupy
+from graphmgpu.runtime._accumulator import Accumulator, Arithmetic
+from graphmgpu.runtime._job import Job
+from graphmgpu.runtime._process import device
+from graphmgpu.runtime._window import Box, Mosaic, Window
+
+
+class Stage(NamedTuple):
+    """tile[rows] += alpha * sum of lefts[k] @ rights[k]; then a solve with `triangle`, if given."""
+
+    rows: slice
+    lefts: Sequence[Window]
+    rights: Sequence[Window | slice]  # a slice stands for rows of the tile itself
+    triangle: Window | None = None
+
+
+class Diagonal(NamedTuple):
+    """A square block of the triangle, to be searched for zeros."""
+
+    first_row: int
+    block: Window
+
+
+def build_tile(
+    how: Arithmetic,
+    shape: tuple[int, ...],
+    final_shape: tuple[int, ...] | None,
+    seed: Window | None,
+    sums: Sequence[Tile],
+    stages: Sequence[Stage],
+    diagonals: Sequence[Diagonal] = (),
+    zeros: Sequence[int | None] = (),
+) -> Tile:
+    """Add up a seed, partial sums and stages. With no `final_shape` the result is a partial sum,
+    which stays on the device in the accumulator's dtype.
+
+    The task fails if `diagonals` hold a zero, or if other tasks have found `zeros`.
+    """
+    _refuse_singular(zeros)
+    with device(how.on_device).job() as job:
+        tallest = max((stage.rows.stop - stage.rows.start for stage in stages), default=0)
+        tile = Accumulator(job, how, shape, tallest)
+        if prod(shape):
+            if seed is not None:
+                tile.start_from(seed.open(), how.beta)
+            elif sums:
+                tile.start_from(Mosaic.of(sums[0]), 1)
+                sums = sums[1:]
+            for partial_sum in sums:
+                tile.add(partial_sum)
+            for stage in stages:
+                _run_stage(tile, stage)
+            tile.settle()
+        # The search comes last, so that the device is already busy while the host looks.
+        _refuse_singular(_zeros(job, diagonals))
+        if final_shape is None:
+            return tile.buffer
+        stored = tile.buffer.T if how.transposed else tile.buffer
+        return job.deliver(stored.reshape(final_shape), how.dtype, how.on_device)
+
+
+def _run_stage(tile: Accumulator, stage: Stage) -> None:
+    for left, right in zip(stage.lefts, stage.rights, strict=True):
+        factor = Mosaic.of(tile.buffer[right]) if isinstance(right, slice) else right.open()
+        tile.multiply(stage.rows, left.open(), factor)
+    if stage.triangle is not None:
+        tile.substitute(stage.rows, stage.triangle.open())
+
+
+def first_zero(on_device: bool, diagonals: Sequence[Diagonal]) -> int | None:
+    """The first row with a zero on the diagonal."""
+    with device(on_device).job() as job:
+        return min(_zeros(job, diagonals), default=None)
+
+
+def _zeros(job: Job, diagonals: Iterable[Diagonal]) -> Iterable[int]:
+    for first_row, block in diagonals:
+        for (top, left), piece in block.open().pieces:
+            if -piece.shape[0] < top - left < piece.shape[1]:
+                found = np.flatnonzero(job.peek(piece.diagonal(top - left)) == 0)
+                yield from (first_row + max(top, left) + found[:1]).tolist()
+
+
+def _refuse_singular(zeros: Iterable[int | None]) -> None:
+    if rows := [row for row in zeros if row is not None]:
+        raise np.linalg.LinAlgError(f"singular matrix: the diagonal is zero in row {min(rows)}")
+
+
+def place_tile(
+    cuda: bool, dtype: DType, final_shape: tuple[int, ...], block: Window, is_chunk: bool
+) -> Tile:
+    """A block as one tile on this worker's device. `is_chunk` says that the block is all of a
+    dask chunk, which nobody changes, so that it can stand for itself if it is here already.
+    """
+    mosaic = block.open()
+    if is_chunk:
+        chunk = mosaic.pieces[0][1]
+        if is_cupy(chunk) == cuda and chunk.dtype == dtype and chunk.flags.c_contiguous:
+            return chunk.reshape(final_shape)
+    with device(cuda).job() as job:
+        tile = job.empty(mosaic.shape, dtype)
+        job.fill(tile, mosaic)
+        return job.deliver(tile.reshape(final_shape), dtype, cuda)
+
+
+def to_host(tile: Tile) -> Tile:
+    if not is_cupy(tile):
+        return tile
+    result = np.empty(tile.shape, tile.dtype)
+    device(needs_cuda=True).fetch(tile, result)
+    return result
+
+
+def store_tile(tile: Tile, target: Any, box: Box) -> None:
+    """Write a tile into an array that this process can reach."""
+    view = target[(*box, ...)]
+    if np.shape(tile) != view.shape:
+        raise ValueError(f"a tile has shape {np.shape(tile)} where chunks promise {view.shape}")
+    if is_cupy(tile):
+        device(needs_cuda=True).fetch(tile, view)
+    else:
+        view[...] = tile
+
+
+def constant(tile: Tile) -> Tile:
+    return tile

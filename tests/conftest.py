@@ -1,0 +1,86 @@
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import cloudpickle
+import pytest
+from distributed import Client
+from hypothesis import HealthCheck, settings
+
+import graphmgpu as gm
+from graphmgpu.backends._discovery import usable_gpu
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("GRAPHMGPU_TEST_EXAMPLES", 30)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+HAS_GPU = usable_gpu() is not None and find_spec("dask_cuda") is not None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU, CuPy and dask-cuda")
+
+
+@dataclass(frozen=True)
+class Where:
+    client: Client | None
+    workers: int
+    cuda: bool
+
+
+PLACES = [
+    pytest.param(("none", 1), id="nocluster"),
+    *(pytest.param(("cpu", n), id=f"cpu{n}") for n in (1, 2, 3, 4)),
+    *(pytest.param(("cuda", n), id=f"cuda{n}", marks=pytest.mark.gpu) for n in (1, 2, 3, 4)),
+]
+
+
+@pytest.fixture(scope="session", params=PLACES)
+def where(request):
+    """Runs a test with no cluster, and on 1 to 4 process workers of each backend."""
+    backend, workers = request.param
+    if backend == "none":
+        yield Where(None, 1, usable_gpu() is not None)
+        return
+    with gm.Cluster({"backend": backend, "workers": workers, "dashboard": "off"}) as cluster:
+        yield Where(cluster.client, workers, backend == "cuda")
+
+
+@pytest.fixture
+def client(where):
+    if where.client is None:
+        pytest.skip("is about workers, and this run has no cluster")
+    return where.client
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    """For tests that start a cluster of their own."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def repository():
+    return Path(__file__).resolve().parent.parent
+
+
+@pytest.fixture(scope="session")
+def matrices(repository):
+    folder = Path(os.environ.get("GRAPHMGPU_TEST_DATA", repository.parent / "shared")) / "matrices"
+    if not folder.is_dir():
+        pytest.skip("needs SuiteSparse matrices in $GRAPHMGPU_TEST_DATA/matrices")
+    return folder
+
+
+def pytest_collection_finish(session):
+    # Workers cannot import the tests, so functions defined there must travel whole.
+    for module in {item.module for item in session.items}:
+        cloudpickle.register_pickle_by_value(module)

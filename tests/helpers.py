@@ -1,0 +1,98 @@
+"""Random operands in every form, and the checks that all results must pass."""
+
+import time
+from dataclasses import dataclass
+
+import dask
+import dask.array as da
+import numpy as np
+from hypothesis import strategies as st
+
+import graphmgpu as gm
+from graphmgpu.backends._base import is_cupy
+
+FLOATS = ["float32", "float64", "complex64", "complex128"]
+
+extents = st.sampled_from([7, 13, 1, 2, 16, 23, 37, 0, 5, 30])
+tiles = st.sampled_from([5, 8, 16, None, 64])
+seeds = st.integers(0, 2**16)
+
+
+def random(shape, dtype="float64", seed=0):
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.2)
+    if dtype.kind in "iu":
+        return np.asarray(rng.integers(0 if dtype.kind == "u" else -9, 10, shape, dtype))
+    values = rng.standard_normal(shape)
+    if dtype.kind == "c":
+        values = values + 1j * rng.standard_normal(shape)
+    return np.asarray(values, dtype)
+
+
+def triangle(n, dtype="float64", seed=0):
+    """A full matrix whose triangles are well conditioned, with or without their diagonal."""
+    a = random((n, n), dtype, seed) / max(n, 1)
+    return (a + np.diag(1 + np.arange(n) % 3)).astype(dtype)
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way of handing an array to an operation."""
+
+    kind: str
+    seed: int
+
+    def of(self, array):
+        rng = np.random.default_rng(self.seed)
+        if self.kind == "fortran":
+            return np.array(array, order="F")
+        if self.kind == "reversed":
+            return np.flip(np.flip(array).copy()) if array.ndim else array
+        if self.kind == "swapped":
+            return array.astype(array.dtype.newbyteorder())
+        if self.kind == "transposed":
+            return Form("chunked", self.seed).of(array.T.copy()).T
+        if self.kind == "chunked":
+            # Ragged chunks, some of them empty.
+            cuts = [
+                np.sort(rng.integers(0, n + 1, rng.integers(3) if n else 0)) for n in array.shape
+            ]
+            chunks = [
+                np.diff([0, *at, n]).tolist() for at, n in zip(cuts, array.shape, strict=True)
+            ]
+            return da.from_array(array, tuple(map(tuple, chunks)))
+        if self.kind == "device":
+            return gm.to_device(array, tile=int(rng.choice([8, 11, 64])))
+        return array
+
+
+KINDS = ["numpy", "device", "chunked", "transposed", "fortran", "reversed", "swapped"]
+forms = st.builds(Form, st.sampled_from(KINDS), seeds)
+
+
+def assert_matches(result, expected, on_device=False, tolerance=None):
+    """The values are right, and every tile is what the array declares."""
+    assert isinstance(result, da.Array)
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    assert is_cupy(result._meta) == on_device
+    result = result.persist()
+    describe = dask.delayed(lambda tile: (is_cupy(tile), tile.dtype, tile.shape))
+    kinds = dask.compute(*map(describe, result.to_delayed().flat))
+    for index, kind in zip(np.ndindex(result.numblocks), kinds, strict=True):
+        shape = tuple(sizes[at] for sizes, at in zip(result.chunks, index, strict=True))
+        assert kind == (on_device, result.dtype, shape)
+    got = gm.to_numpy(result)
+    if expected.dtype.kind in "biu":
+        np.testing.assert_array_equal(got, expected)
+        return
+    tolerance = tolerance or 50 * np.finfo(expected.dtype).eps
+    scale = max(1, np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)

@@ -1,0 +1,133 @@
+"""What only a GPU can show. The other tests also run on GPU workers where there are any."""
+
+import subprocess
+import sys
+import textwrap
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from distributed import Client, wait
+from distributed.protocol import deserialize, serialize
+from helpers import assert_matches, eventually, random, triangle
+
+import graphmgpu as gm
+from graphmgpu.backends._discovery import visible_gpus
+from graphmgpu.runtime import _serialization
+from graphmgpu.runtime._worker import drain
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def cp():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def no_cluster():
+    with dask.config.set(scheduler="threads"):
+        yield
+
+
+def test_cupy_operands_give_cupy_tiles(where, cp):
+    a, b = triangle(400), random((400, 400))
+    on_gpu = cp.asarray(a)
+    assert_matches(gm.matmul(on_gpu[::-1, ::2], b[::2], tile=150), a[::-1, ::2] @ b[::2], True)
+    chunked = da.from_array(cp.asfortranarray(on_gpu), 150, asarray=False)
+    x = gm.solve_triangular(chunked, np.arange(400), tile=150)
+    assert_matches(x, np.linalg.solve(np.triu(a), np.arange(400)), True)
+    assert isinstance(x.compute(), cp.ndarray)
+
+
+def test_plain_cupy_code_waits_for_a_tile_that_is_still_being_computed(where, cp):
+    if not where.cuda:
+        pytest.skip("is about GPU workers")
+    ones = gm.to_device(da.ones((4096, 4096), chunks=2048), tile=2048).persist()
+    for scale in 1, 2, 3:  # recycled buffers hold the last answer
+        c = gm.matmul(gm.matmul(scale * ones, ones, tile=2048), ones, tile=2048)
+        assert gm.to_numpy((c != scale * 4096**2).sum()) == 0
+
+
+def test_the_callers_own_stream(cp, no_cluster):
+    with cp.cuda.Stream(non_blocking=True), dask.config.set(scheduler="sync"):
+        ones = cp.ones((4096, 4096))
+        c = gm.matmul(ones @ ones, ones).compute()
+        assert int((c != 4096**2).sum()) == 0
+
+
+def test_copies_larger_than_the_pinned_pool(no_cluster):
+    for shape, tile in ((4000, 4000), None), ((3, 2_000_000), None), ((3, 1100, 1100), 4096):
+        a = random(shape)
+        chunked = da.from_array(a, (*shape[:-1], shape[-1] - 7), name=False)
+        np.testing.assert_array_equal(gm.to_numpy(gm.to_device(chunked, tile=tile)), a)
+
+
+def test_any_view_survives_serialization(cp):
+    _serialization.install()
+    a = cp.asarray(random((6, 8, 10), "complex64"))
+    views = a, a.T, a[0].T, a[::-1, ::2], a[:, 3, 4], a[1, 1, 1], a[:0], a.real, a[:, :1]
+    for view in *views, cp.broadcast_to(a[0, 0], (4, 10)):
+        back = deserialize(*serialize(view, serializers=["dask"], on_error="raise"))
+        assert isinstance(back, cp.ndarray)
+        np.testing.assert_array_equal(back.get(), view.get(), strict=True)
+
+
+def test_a_second_run_allocates_nothing_and_needs_no_scratch(cp):
+    def pool():
+        import cupy
+
+        drain()
+        return (
+            cupy.get_default_memory_pool().total_bytes(),
+            cupy.get_default_memory_pool().used_bytes(),
+        )
+
+    a = triangle(2048)
+    with gm.Cluster({"backend": "cuda", "workers": 1, "dashboard": "off"}) as cluster:
+        held = gm.to_device(a, tile=512).persist()
+        for operation in gm.matmul, gm.solve_triangular, gm.matmul:
+            result = operation(held, held, tile=512).persist()
+            wait(result)
+            assert list(cluster.client.run(pool).values()) == [(2 * a.nbytes, 2 * a.nbytes)]
+            del result
+            eventually(lambda: [*cluster.client.run(pool).values()] == [(2 * a.nbytes, a.nbytes)])
+
+
+def test_the_users_own_cuda_cluster_with_uuids():
+    from dask_cuda import LocalCUDACluster
+
+    a = triangle(300)
+    options = {"CUDA_VISIBLE_DEVICES": visible_gpus()[0].uuid, "dashboard_address": "127.0.0.1:0"}
+    with LocalCUDACluster(**options) as cluster, Client(cluster):
+        assert_matches(gm.matmul(gm.to_device(a), a, tile=128), a @ a, True)
+
+
+def test_a_device_that_is_not_there():
+    with pytest.raises(gm.ConfigError, match="no GPU 99; choose from 0"):
+        gm.Cluster({"devices": [99]})
+
+
+def test_the_client_gets_no_cuda_context(tmp_path):
+    script = f"""
+        import ctypes, os, sys
+        import numpy as np
+        import graphmgpu as gm
+
+        if __name__ == "__main__":
+            os.environ["CUDA_VISIBLE_DEVICES"] = "{visible_gpus()[0].uuid}"
+            a = np.eye(500)
+            with gm.Cluster({{"workers": 2}}):
+                assert (gm.to_numpy(gm.matmul(a, a, tile=250)) == a).all()
+                assert "cupy" not in sys.modules
+                held = gm.to_device(a, tile=250).persist()
+                assert (gm.to_numpy(gm.solve_triangular(held, held, tile=250)) == a).all()
+            flags, active = ctypes.c_uint(), ctypes.c_int()
+            state = ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState
+            state(0, ctypes.byref(flags), ctypes.byref(active))
+            print("context:", active.value)
+    """
+    (tmp_path / "client.py").write_text(textwrap.dedent(script))
+    done = subprocess.run([sys.executable, tmp_path / "client.py"], capture_output=True, text=True)
+    assert done.stdout == "context: 0\n", done.stderr

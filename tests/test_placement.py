@@ -1,0 +1,106 @@
+"""Tasks run where the plan put them, whatever dask does to the graph."""
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from distributed import get_task_stream, wait
+from helpers import random, triangle
+
+import graphmgpu as gm
+from graphmgpu.plan._ownership import Ownership
+
+
+def ranks(client):
+    workers = client.scheduler_info(n_workers=-1)["workers"]
+    return {address: worker["name"] for address, worker in workers.items()}
+
+
+def where_tiles_were_made(client, array, action):
+    with get_task_stream(client) as stream:
+        action()
+    rank = ranks(client)
+    return {t["key"][1:]: rank[t["worker"]] for t in stream.data if t["key"][0] == array.name}
+
+
+def other():
+    return gm.matmul(random((16, 16)), random((16, 16)), tile=4)
+
+
+DOWNSTREAM = {
+    "persist": lambda x: wait(x.persist()),
+    "to_numpy": gm.to_numpy,
+    "slice": lambda x: gm.to_numpy(x[1:, 2:]),
+    "arithmetic": lambda x: gm.to_numpy((x.T + 1).sum()),
+    "two results": lambda x: gm.to_numpy(x + other()),
+    "optimized twice": lambda x: gm.to_numpy(dask.optimize(x)[0] + dask.optimize(other())[0]),
+    "delayed": lambda x: dask.compute(*map(dask.delayed(len), x.to_delayed().flat)),
+}
+
+
+@pytest.mark.parametrize("action", DOWNSTREAM.values(), ids=DOWNSTREAM)
+def test_ownership_survives_the_optimizer(where, client, action, tmp_path):
+    np.save(tmp_path / "a.npy", triangle(16))
+    a, b = np.load(tmp_path / "a.npy", mmap_mode="r"), da.ones((16, 16), chunks=4)
+    owner = Ownership.of((4, 4), where.workers).owner
+    for x in gm.to_device(b, tile=4), gm.matmul(a, a, tile=4), gm.solve_triangular(a, b, tile=4):
+        made = where_tiles_were_made(client, x, lambda x=x: action(x))
+        assert made == {index: owner(*index) for index in np.ndindex(4, 4)}
+
+
+def test_the_large_operand_never_moves(client):
+    def bytes_received(dask_worker):
+        log = dask_worker.transfer_incoming_log
+        return {key: size for transfer in log for key, size in transfer["keys"].items()}
+
+    t = gm.to_device(triangle(64), tile=8).persist()
+    tall = gm.to_device(random((256, 8)), tile=8).persist()
+    v = random(64)
+    for result in (
+        gm.solve_triangular(t, v, lower=True, tile=8),
+        gm.solve_triangular(t, v, trans="T", tile=8),
+        gm.solve_triangular(t.T, v, side="right", tile=8),
+        gm.matmul(t, v, tile=8),
+        gm.matmul(v, t, tile=8),
+        gm.matmul(tall.T, tall, tile=8),
+    ):
+        gm.to_numpy(result)
+    moved = {key[0] for keys in client.run(bytes_received).values() for key in keys}
+    assert not moved & {t.name, tall.name}
+
+
+def test_the_next_block_row_has_priority(client):
+    def priorities(dask_scheduler, token):
+        tasks = dask_scheduler.tasks.values()
+        ours = (f"solve-triangular-{token}", f"solve-triangular-sum-{token}")
+        return sorted((task.priority, task.key[1]) for task in tasks if task.key[0] in ours)
+
+    x = gm.solve_triangular(triangle(24), random((24, 4)), tile=4)
+    held = (x + 1).persist()
+    wait(held)
+    rows = [row for _, row in client.run_on_scheduler(priorities, token=x.name.rpartition("-")[2])]
+    assert rows == sorted(rows, reverse=True)
+    assert set(rows) == set(range(6))
+
+
+def test_workers_that_the_user_names_are_respected(client):
+    chosen = max(ranks(client))
+    c = client.persist(other(), workers=[chosen])
+    wait(c)
+    assert {worker for holders in client.who_has(c).values() for worker in holders} == {chosen}
+
+
+def test_nothing_runs_at_the_call(where):
+    def explode(tile):
+        raise AssertionError("computed too early")
+
+    lazy = da.ones((8, 8), chunks=4).map_blocks(explode, meta=np.empty((0, 0)))
+    x = gm.solve_triangular(lazy, gm.gemm(gm.to_device(lazy), lazy, gm.matmul(lazy, lazy)))
+    with pytest.raises(AssertionError, match="too early"):
+        gm.to_numpy(x)
+
+
+def test_the_graph_grows_with_the_tiles_and_not_with_the_steps(where):
+    a = da.ones((256, 256), chunks=16)
+    for operation, most in (gm.matmul, 256), (gm.solve_triangular, 2 * 256 + where.workers):
+        assert len(operation(a, a, tile=16).dask) - len(a.dask) <= most

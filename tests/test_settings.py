@@ -1,0 +1,138 @@
+import pytest
+
+import graphmgpu as gm
+from graphmgpu.backends import _discovery
+from graphmgpu.backends._discovery import Gpu
+from graphmgpu.cluster._reading import read_settings
+from graphmgpu.cluster._roster import cpu_roster, gpu_roster
+
+GIB = 2**30
+TEXT = "backend: cpu\ndevices: [0, 1]\nmemory:\n  device: 6 GiB\n  host: 25%\ndashboard: off\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "cluster.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_settings(path)[0]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT,
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("[0, 1]", "0,1"),
+        TEXT.replace("6 GiB", "6gib").replace("25%", "0.25"),
+        TEXT.replace("6 GiB", "6442450944").replace("off", "'off'"),
+        TEXT + "workers:\n",
+    ],
+)
+def test_yaml_as_people_save_it(read, content):
+    settings = read(content)
+    assert (settings.backend, settings.devices, settings.dashboard) == ("cpu", ("0", "1"), None)
+    seats = cpu_roster(settings, 80 * GIB, 16)
+    assert [(seat.budget, seat.host_limit) for seat in seats] == [(6 * GIB, 10 * GIB)] * 2
+
+
+def test_an_empty_file_gives_the_defaults(read):
+    assert read("# nothing\n") == read_settings(None)[0] == read_settings({})[0]
+
+
+def test_the_shipped_files_are_valid(repository):
+    files = sorted((repository / "deploy").glob("*.yaml"))
+    assert {read_settings(path)[0].backend for path in files} == {"auto", "cpu", "cuda"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("worker: 2", "unknown key 'worker'; the nearest is 'workers'"),
+        ("wrokers:", "the nearest is 'workers'"),
+        ("memory: {devcie: 1GB}", "'memory.devcie'; the nearest is 'memory.device'"),
+        ("3: 4", "unknown key '3'"),
+        ("backend: gpu", "backend: should be 'auto', 'cuda' or 'cpu', not 'gpu'"),
+        ("workers: 0", "workers: should be greater"),
+        ("workers: yes", "workers: should be a valid integer"),
+        ("devices: []", "devices: the list is empty"),
+        ("devices: [-1]", "'-1' is no device"),
+        ("memory: 6GB", "memory: write its keys"),
+        ("memory: {device: 6}", "memory.device: write a size"),
+        ("memory: {device: 150%}", "memory.device: write a size"),
+        ("memory: {host: '1,5 GB'}", "memory.host: write a size"),
+        ("dashboard: 0.0.0.0:8787", "not an IPv4 loopback"),
+        ("dashboard: 127.0.0.1:99999", "write an address"),
+        ("workers: 1\nworkers: 2", "line 2: the key 'workers' is repeated"),
+        ("memory:\n\tdevice: 1GB", "line 2: a tab"),
+        ("a: &a [1, 1]\nb: [*a, *a]", "line 2: an alias"),
+        ("workers: !!python/object/apply:os.getpid []", "line 1"),
+        ("- workers", "key: value"),
+        (b"workers: \xff", "UTF-8"),
+    ],
+)
+def test_bad_settings_name_the_file_and_the_remedy(read, content, message):
+    with pytest.raises(gm.ConfigError, match=rf"cluster\.yaml.*{message}"):
+        read(content)
+
+
+def test_a_missing_file_or_a_wrong_type(tmp_path):
+    with pytest.raises(ValueError, match=r"none\.yaml: cannot be read"):
+        gm.Cluster(tmp_path / "none.yaml")
+    with pytest.raises(gm.ConfigError, match="a mapping or nothing"):
+        gm.Cluster(4)
+
+
+GPUS = [Gpu(0, "GPU-a", "big", 80 * GIB), Gpu("MIG-b", "MIG-b", "small", 10 * GIB)]
+
+
+def test_workers_on_one_gpu_divide_its_share():
+    settings, _ = read_settings({"workers": 3, "memory": {"device": "50%"}})
+    seats = gpu_roster(settings, 60 * GIB, GPUS)
+    assert [(s.gpu.id, s.budget / GIB) for s in seats] == [(0, 20), ("MIG-b", 5), (0, 20)]
+    assert {seat.host_limit for seat in seats} == {10 * GIB}
+
+
+def test_a_budget_above_the_device_is_refused():
+    settings, _ = read_settings({"memory": {"device": "12 GiB"}})
+    with pytest.raises(gm.ConfigError, match=r"10\.00 GiB of GPU MIG-b"):
+        gpu_roster(settings, 60 * GIB, GPUS)
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [
+        (None, [0, 1]),
+        ("1, 0", [1, 0]),
+        ("GPU-bb,MIG-cc", ["GPU-bbbb", "MIG-cc"]),
+        ("0,7,1", [0]),
+        ("", []),
+        ("-1", []),
+    ],
+)
+def test_visible_devices_by_index_uuid_or_mig_id(monkeypatch, visible, expected):
+    nvml, cards = _discovery.pynvml, ["GPU-aaaa", "GPU-bbbb"]
+
+    def by_index(index):
+        if index >= len(cards):
+            raise nvml.NVMLError(nvml.NVML_ERROR_INVALID_ARGUMENT)
+        return cards[index]
+
+    for name, function in {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: len(cards),
+        "nvmlDeviceGetHandleByIndex": by_index,
+        "nvmlDeviceGetHandleByUUID": str,
+        "nvmlDeviceGetUUID": str,
+        "nvmlDeviceGetName": str,
+        "nvmlDeviceGetMemoryInfo": lambda _: nvml.c_nvmlMemory_t(total=GIB),
+    }.items():
+        monkeypatch.setattr(nvml, name, function)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [gpu.id for gpu in _discovery.visible_gpus()] == expected
