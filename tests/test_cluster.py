@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import sys
 
 import dask
 import numpy as np
@@ -55,7 +54,7 @@ def test_cuda_never_falls_back_and_auto_says_so(monkeypatch):
         cluster = gm.Cluster({"workers": 1})
     with cluster:
         assert str(cluster) == "1 worker on the CPU"
-        assert not any(cluster.client.run(lambda: "cupy" in sys.modules).values())
+        assert_matches(gm.to_device(A), A, on_device=False)
 
 
 @pytest.mark.parametrize("processes", [True, False])

@@ -34,6 +34,7 @@ DOWNSTREAM = {
     "arithmetic": lambda x: gm.to_numpy((x.T + 1).sum()),
     "two results": lambda x: gm.to_numpy(x + other()),
     "optimized twice": lambda x: gm.to_numpy(dask.optimize(x)[0] + dask.optimize(other())[0]),
+    "optimized pair": lambda x: gm.to_numpy(sum(y + 0 for y in dask.optimize(x, other()))),
     "delayed": lambda x: dask.compute(*map(dask.delayed(len), x.to_delayed().flat)),
 }
 

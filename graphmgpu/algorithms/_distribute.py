@@ -2,11 +2,11 @@
 
 import dask.array as da
 
+from graphmgpu.algorithms._blocks import Blocks
 from graphmgpu.algorithms._graph import Graph
 from graphmgpu.algorithms._operand import Chunked, Operand
 from graphmgpu.plan._distribution import plan_distribution
 from graphmgpu.plan._machine import Machine
-from graphmgpu.runtime._placement import placed
 from graphmgpu.runtime._tasks import place_tile
 
 
@@ -15,12 +15,12 @@ def distribute(x: Operand, machine: Machine, tile: int | None) -> da.Array:
     plan = plan_distribution(stack.layout, x.dtype.itemsize, machine, tile)
     machine.require(plan.working_bytes)
     graph = Graph("to-device", plan.edges, range(x.ndim))
-    block = graph.blocks("x", stack, plan.edges, machine.workers)
+    block = Blocks(graph, "x", stack, plan.edges, machine.workers)
     same_chunks = (
         isinstance(x.data, Chunked) and x.data.chunks == graph.chunks and 0 not in x.shape
     ) and not stack.layout.transposed
     for run in plan.runs:
         _, shape = graph.shapes(run.tile)
         arguments = machine.cuda, x.dtype, shape, block(run.tile, run.owner), same_chunks
-        graph.add(placed(graph.tile_key(run.tile), run.owner, place_tile, *arguments))
+        graph.add(graph.tile_key(run.tile), run.owner, place_tile, *arguments)
     return graph.array(x.dtype, machine.cuda)

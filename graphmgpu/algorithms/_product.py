@@ -2,13 +2,14 @@
 
 import dask.array as da
 
+from graphmgpu.algorithms._blocks import Blocks
 from graphmgpu.algorithms._graph import Graph
 from graphmgpu.algorithms._operand import Operand
 from graphmgpu.backends._base import DType, Scalar, accumulator_dtype
 from graphmgpu.plan._machine import Machine
 from graphmgpu.plan._product import plan_product
 from graphmgpu.runtime._accumulator import Arithmetic
-from graphmgpu.runtime._placement import List, Task
+from graphmgpu.runtime._placement import Task
 from graphmgpu.runtime._tasks import Stage
 
 
@@ -43,16 +44,16 @@ def product(
 
     *stack, rows, columns = plan.edges
     graph = Graph(name, plan.edges, [axis for axis in range(ndim) if axis not in hidden])
-    a_block = graph.blocks("a", a, (*stack, rows, plan.inner), machine.workers)
-    b_block = graph.blocks("b", b, (*stack, plan.inner, columns), machine.workers)
+    a_block = Blocks(graph, "a", a, (*stack, rows, plan.inner), machine.workers)
+    b_block = Blocks(graph, "b", b, (*stack, plan.inner, columns), machine.workers)
     # As in BLAS, a matrix whose factor is zero is not read, so its NaNs do not spread.
-    c_block = graph.blocks("c", c, plan.edges, machine.workers) if c and beta != 0 else None
+    c_block = Blocks(graph, "c", c, plan.edges, machine.workers) if c and beta != 0 else None
 
     for run in plan.runs:
         steps = run.steps if alpha != 0 else ()
         *at, i, j = run.tile
-        lefts = List(*[a_block((*at, i, k), run.owner) for k in steps])
-        rights = List(*[b_block((*at, k, j), run.owner) for k in steps])
+        lefts = a_block.row((*at, i), steps, run.owner)
+        rights = b_block.column((*at, j), steps, run.owner)
         stage = Task(None, Stage, slice(0, rows[i + 1] - rows[i]), lefts, rights)
         seed = c_block(run.tile, run.owner) if c_block and run.seeded else None
         graph.add_run(run, how, seed, [stage])

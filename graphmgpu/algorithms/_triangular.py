@@ -6,14 +6,15 @@ from typing import Literal
 
 import dask.array as da
 
-from graphmgpu.algorithms._graph import Graph
+from graphmgpu.algorithms._blocks import Blocks
+from graphmgpu.algorithms._graph import NO_CHECKS, Graph
 from graphmgpu.algorithms._operand import Chunked, Operand
 from graphmgpu.backends._base import DType
 from graphmgpu.plan._machine import Machine
 from graphmgpu.plan._runs import Run
 from graphmgpu.plan._triangular import plan_solve
 from graphmgpu.runtime._accumulator import Arithmetic
-from graphmgpu.runtime._placement import List, Task, placed
+from graphmgpu.runtime._placement import List, Task
 from graphmgpu.runtime._tasks import Diagonal, Stage, first_zero
 
 
@@ -55,9 +56,9 @@ def solve(
     stored_shape = tuple(b.shape[axis] for axis in shown)
     x_axes = (1, 0) if transposed else (0, 1 if len(shown) == 2 else None)
     x = Operand(Chunked(graph.name, graph.chunks), stored_shape, dtype, on_device, x_axes)
-    t_block = graph.blocks("a", t, (plan.inner, plan.inner), machine.workers)
-    b_block = graph.blocks("b", b, plan.edges, machine.workers)
-    x_block = graph.blocks("x", x, plan.edges, machine.workers)
+    t_block = Blocks(graph, "a", t, (plan.inner, plan.inner), machine.workers)
+    b_block = Blocks(graph, "b", b, plan.edges, machine.workers)
+    x_block = Blocks(graph, "x", x, plan.edges, machine.workers)
     block_rows = list(map(slice, plan.inner, plan.inner[1:]))
 
     def stages(run: Run) -> Iterable[Task]:
@@ -65,14 +66,14 @@ def solve(
             # X[i] = T[i, i] \ (B[i] - sum of T[i, k] X[k]), every X[k] being in this task's tile.
             for position, i in enumerate(plan.sweep):
                 solved = plan.sweep[:position]
-                lefts = List(*[t_block((i, k), run.owner) for k in solved])
+                lefts = t_block.row((i,), solved, run.owner)
                 own_rows = [block_rows[k] for k in solved]
                 yield Task(None, Stage, block_rows[i], lefts, own_rows, t_block((i, i), run.owner))
             return
         # The dependency on X[k, j] is all that orders the sweep.
         i, j = run.tile
-        lefts = List(*[t_block((i, k), run.owner) for k in run.steps])
-        rights = List(*[x_block((k, j), run.owner) for k in run.steps])
+        lefts = t_block.row((i,), run.steps, run.owner)
+        rights = x_block.column((j,), run.steps, run.owner)
         triangle = t_block((i, i), run.owner) if run.final else None
         height = block_rows[i].stop - block_rows[i].start
         yield Task(None, Stage, slice(0, height), lefts, rights, triangle)
@@ -82,17 +83,17 @@ def solve(
 
     # Every tile depends on the sweep's first row, so that is where a singular matrix is refused.
     # The whole diagonal is searched, so that the row named is the first whichever way we sweep.
-    checks: tuple[object, ...] = ()
+    checks: tuple[object, object] = NO_CHECKS
     if not unit_diagonal and 0 not in b.shape:
         scans = [
-            placed(graph.key("scan", n), owner, first_zero, on_device, diagonals(rows, owner))
+            graph.add(graph.key("scan", n), owner, first_zero, on_device, diagonals(rows, owner))
             for n, (owner, rows) in enumerate(plan.scans)
         ]
-        checks = ((), List(*map(graph.add, scans))) if scans else (diagonals(plan.sweep, 0),)
+        checks = ((), List(*scans)) if scans else (diagonals(plan.sweep, 0), ())
 
     for number, run in enumerate(plan.runs):
         seed = b_block(run.tile, run.owner) if run.seeded else None
         first = plan.whole or run.tile[0] == plan.sweep[0]
         turn = number / len(plan.runs)
-        graph.add_run(run, how, seed, list(stages(run)), *(checks if first else ()), turn=turn)
+        graph.add_run(run, how, seed, list(stages(run)), checks if first else NO_CHECKS, turn=turn)
     return graph.array(dtype, on_device)

@@ -1,6 +1,5 @@
 """Argument checks. They run at the call, and each message names the remedy."""
 
-import operator
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -50,9 +49,9 @@ def array_of_any_dtype(value: Any, name: str) -> Any:
 def tile(value: object) -> int | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"tile must be an integer, the side of a tile, or None; got {value!r}")
-    side = operator.index(value)
+    side = int(value)
     if side < 1:
         raise ValueError(f"tile must be at least 1, or None to have it chosen; got {side}")
     return side

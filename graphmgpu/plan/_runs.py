@@ -63,7 +63,7 @@ def share(steps: Iterable[int], owner_of: Callable[[int], int], length: int) -> 
     shares = defaultdict(list)
     for step in steps:
         shares[owner_of(step)].append(step)
-    return [panel for owner, own in shares.items() for panel in split(owner, own, length)]
+    return [panel for owner, own in shares.items() for panel in split(owner, tuple(own), length)]
 
 
 def owners(

@@ -20,7 +20,9 @@ from dask.utils import funcname
 from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState
 
-__all__ = ["WORKERS_CHANGED", "List", "Placement", "Task", "TaskRef", "placed", "transpose_of"]
+from graphmgpu.runtime._shared import Holder
+
+__all__ = ["List", "Task", "TaskRef"]  # for the other modules, beside what is defined here
 
 #: The topic on which clients hear that a worker has come or gone.
 WORKERS_CHANGED = "graphmgpu-workers"
@@ -34,6 +36,8 @@ class Placed:
     owner: int
     #: The operation's name and this task's turn in it, from 0 to 1. None leaves dask's order.
     turn: tuple[str, float] | None
+    #: The shared memory that the task may read.
+    shared: tuple[Holder, ...]
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
@@ -48,16 +52,6 @@ class PlacedTask(Task):
     @property
     def block_fusion(self) -> bool:
         return True
-
-
-def placed(
-    key: Key,
-    owner: int,
-    function: Callable[..., Any],
-    *arguments: Any,
-    turn: tuple[str, float] | None = None,
-) -> Task:
-    return PlacedTask(key, Placed(function, owner, turn), *arguments)
 
 
 def place_of(task: object) -> Placed | None:
@@ -139,6 +133,36 @@ class Placement(SchedulerPlugin):
                     continue
                 seat = self.seats[place.owner % len(self.seats)]
                 state.worker_restrictions = {seat or alive[place.owner % len(alive)]}
+
+
+class Leases(SchedulerPlugin):
+    """Frees shared memory when the last task that could read it is forgotten.
+
+    Garbage collection would not: the scheduler's message logs refer to tasks long after that.
+    """
+
+    name = "graphmgpu-leases"
+    idempotent = True
+
+    def __init__(self) -> None:
+        self._files: dict[Key, list[object]] = {}
+
+    def update_graph(self, scheduler: Scheduler, *, tasks: list[Key], **_: Any) -> None:
+        holders: set[Holder] = set()
+        for key in tasks:
+            place = place_of(scheduler.tasks[key].run_spec)
+            if place and place.shared and key not in self._files:
+                self._files[key] = [holder.file for holder in place.shared]
+                holders.update(place.shared)
+        for holder in holders:
+            holder.file = None
+
+    def transition(self, key: Key, start: str, finish: str, *_: Any, **__: Any) -> None:
+        if finish == "forgotten":
+            self._files.pop(key, None)
+
+    def restart(self, scheduler: Scheduler) -> None:
+        self._files.clear()
 
 
 def _restricted(state: TaskState) -> bool:

@@ -30,11 +30,16 @@ _TICKET_BYTES = 8
 _PATIENCE = 600  # seconds for which a pickle that nobody loads keeps its memory
 
 
-class _Holder:
-    """Owns a descriptor. Its pickle is a plain reference, valid while this object lives."""
+class _File:
+    def __init__(self, descriptor: int) -> None:
+        weakref.finalize(self, os.close, descriptor)
+
+
+class Holder:
+    """Keeps shared memory alive. Its pickle is a plain reference, valid while `file` lives."""
 
     def __init__(self, descriptor: int, like: MappedArray) -> None:
-        weakref.finalize(self, os.close, descriptor)
+        self.file: object = _File(descriptor)
         self.descriptor = descriptor
         self.mapped = replace(like, path=f"/proc/{os.getpid()}/fd/{descriptor}")
 
@@ -51,7 +56,7 @@ class _Holder:
         return int.from_bytes(os.pread(self.descriptor, _TICKET_BYTES, 0))
 
 
-class SharedArray(_Holder):
+class SharedArray(Holder):
     def __init__(self, shape: tuple[int, ...], dtype: DType, fortran: bool = False) -> None:
         descriptor = os.memfd_create("graphmgpu")
         inode = os.fstat(descriptor).st_ino
@@ -71,9 +76,9 @@ class SharedArray(_Holder):
         return _adopt, (self.mapped, _loans.lend(self))
 
 
-def _adopt(mapped: MappedArray, ticket: int) -> _Holder | MappedArray:
+def _adopt(mapped: MappedArray, ticket: int) -> Holder | MappedArray:
     try:
-        holder = _Holder(mapped.open(os.O_RDWR), mapped)
+        holder = Holder(mapped.open(os.O_RDWR), mapped)
     except OSError:
         return mapped  # raising here would lose the whole message; the task that reads it fails
     if ticket > holder.last_ticket():

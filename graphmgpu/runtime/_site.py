@@ -12,7 +12,7 @@ from distributed.system import MEMORY_LIMIT
 
 from graphmgpu.plan._machine import DEFAULT_SHARE, GPU_LANES, Machine
 from graphmgpu.runtime import _serialization, _shared
-from graphmgpu.runtime._placement import WORKERS_CHANGED, Placement
+from graphmgpu.runtime._placement import WORKERS_CHANGED, Leases, Placement
 from graphmgpu.runtime._process import own_gpu
 from graphmgpu.runtime._worker import WorkerSetup, report
 
@@ -74,8 +74,8 @@ def prepare(client: Client, setup: WorkerSetup) -> None:
     """Install the plugins, unless another client of this cluster already has."""
     survey = _Survey()
     client.subscribe_topic(WORKERS_CHANGED, survey.forget)
-    client.register_plugin(Placement())
-    client.register_plugin(setup)
+    for plugin in Placement(), Leases(), setup:
+        client.register_plugin(plugin)
     _serialization.install()
     _surveys[client] = survey
 

@@ -35,9 +35,9 @@ def build_tile(
     final_shape: tuple[int, ...] | None,
     seed: Window | None,
     sums: Sequence[Tile],
-    stages: Sequence[Stage],
-    diagonals: Sequence[Diagonal] = (),
-    zeros: Sequence[int | None] = (),
+    diagonals: Sequence[Diagonal],
+    zeros: Sequence[int | None],
+    *stages: Stage,
 ) -> Tile:
     """Add up a seed, partial sums and stages. With no `final_shape` the result is a partial sum,
     which stays on the device in the accumulator's dtype.

@@ -1,0 +1,1 @@
+"""Times graphmgpu beside its peers: `python -m benchmarks --help`."""
