@@ -8,6 +8,7 @@ from distributed import get_task_stream, wait
 from helpers import random, triangle
 
 import graphmgpu as gm
+from graphmgpu.backends._base import is_cupy
 from graphmgpu.plan._ownership import Ownership
 
 
@@ -23,8 +24,10 @@ def where_tiles_were_made(client, array, action):
     return {t["key"][1:]: rank[t["worker"]] for t in stream.data if t["key"][0] == array.name}
 
 
-def other():
-    return gm.matmul(random((16, 16)), random((16, 16)), tile=4)
+def other(like=None):
+    """Another result, with the same kind of tiles."""
+    a = random((16, 16))
+    return gm.matmul(gm.to_device(a) if is_cupy(getattr(like, "_meta", a)) else a, a, tile=4)
 
 
 DOWNSTREAM = {
@@ -32,9 +35,9 @@ DOWNSTREAM = {
     "to_numpy": gm.to_numpy,
     "slice": lambda x: gm.to_numpy(x[1:, 2:]),
     "arithmetic": lambda x: gm.to_numpy((x.T + 1).sum()),
-    "two results": lambda x: gm.to_numpy(x + other()),
-    "optimized twice": lambda x: gm.to_numpy(dask.optimize(x)[0] + dask.optimize(other())[0]),
-    "optimized pair": lambda x: gm.to_numpy(sum(y + 0 for y in dask.optimize(x, other()))),
+    "two results": lambda x: gm.to_numpy(x + other(x)),
+    "optimized twice": lambda x: gm.to_numpy(dask.optimize(x)[0] + dask.optimize(other(x))[0]),
+    "optimized pair": lambda x: gm.to_numpy(sum(y + 0 for y in dask.optimize(x, other(x)))),
     "delayed": lambda x: dask.compute(*map(dask.delayed(len), x.to_delayed().flat)),
 }
 

@@ -1,6 +1,7 @@
 """What the runtime asks of a kind of device."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -53,6 +54,9 @@ class Event(Protocol):
 class Stream(Protocol):
     """A queue of work. Calls may return before the work is done."""
 
+    #: Held while work is queued, if the stream is shared, so that events enclose that work alone.
+    turn: AbstractContextManager[Any]
+
     def record(self) -> Event: ...
 
     def follow(self, event: Any) -> None:
@@ -86,7 +90,7 @@ class Backend(ABC):
 
     @abstractmethod
     def stream(self, role: Role) -> Stream:
-        """A new stream. "urgent" is a compute stream that the device serves first."""
+        """A stream for one lane. "urgent" is a compute stream that the device serves first."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tile:

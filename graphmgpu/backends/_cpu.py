@@ -1,7 +1,9 @@
 """NumPy and SciPy kernels. A stream does its work at once, and an event reads the clock."""
 
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from dask.system import CPU_COUNT
@@ -28,6 +30,8 @@ class CpuEvent:
 
 
 class CpuStream:
+    turn: AbstractContextManager[Any] = nullcontext()
+
     def record(self) -> CpuEvent:
         return CpuEvent()
 

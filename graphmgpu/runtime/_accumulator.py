@@ -47,14 +47,14 @@ class Accumulator:
         job, mosaic = self._job, Mosaic.of(partial_sum)
         self.settle()
         if job.backend.allocation(partial_sum) is not None:
-            job.will_read(partial_sum, job.compute)
-            with job.timed("compute", job.compute) as compute:
+            job.will_read(partial_sum)
+            with job.computing() as compute:
                 compute.combine(self.buffer, 1, partial_sum)
             return
         for rows in self._panels(mosaic.shape[-2]):
             with (
                 self._right.load(mosaic.cut(-2, rows)) as band,
-                job.timed("compute", job.compute) as compute,
+                job.computing() as compute,
             ):
                 compute.combine(self.buffer[..., rows, :], 1, band)
 
@@ -86,7 +86,7 @@ class Accumulator:
     def settle(self) -> None:
         """Apply the factor that is owed, so that the buffer holds its true value."""
         if self._owed != 1:
-            with self._job.timed("compute", self._job.compute) as compute:
+            with self._job.computing() as compute:
                 compute.combine(self.buffer, self._owed)
             self._owed = 1
 
@@ -98,7 +98,7 @@ class Accumulator:
         with (
             self._left.load(left) as a,
             self._right.load(right) as b,
-            self._job.timed("compute", self._job.compute) as compute,
+            self._job.computing() as compute,
         ):
             compute.gemm(self._how.alpha, a, b, self._owed, target)
         self._owed = 1
@@ -107,7 +107,7 @@ class Accumulator:
     def _trsm(self, x: Tile, triangle: Mosaic) -> None:
         with (
             self._left.load(triangle) as a,
-            self._job.timed("compute", self._job.compute) as compute,
+            self._job.computing() as compute,
         ):
             compute.trsm(a, x, self._how.lower, self._how.unit_diagonal)
         self._count(x.size * len(x))

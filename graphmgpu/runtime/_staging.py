@@ -22,7 +22,7 @@ class Stager:
         self._capacity = capacity
         self._dtype = dtype
         self._conjugate = conjugate
-        self._used: deque[tuple[Tile, Event]] = deque()
+        self._used: deque[tuple[Tile, Event | None]] = deque()
 
     def in_place(self, mosaic: Mosaic) -> bool:
         piece = mosaic.pieces[0][1]
@@ -39,7 +39,7 @@ class Stager:
         """A matrix for the kernels that are queued inside the `with` block."""
         job, piece = self._job, mosaic.pieces[0][1]
         if self.in_place(mosaic):
-            job.will_read(piece, job.compute)
+            job.will_read(piece)
             yield piece
             return
         if len(self._used) < 2:
@@ -56,4 +56,4 @@ class Stager:
             target = entries.reshape(mosaic.shape)
         job.fill(target, mosaic, self._conjugate)
         yield target
-        self._used.append((buffer, job.compute.record()))
+        self._used.append((buffer, job.last_kernel))

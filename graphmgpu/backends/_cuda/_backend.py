@@ -5,7 +5,9 @@ stream. A task can therefore return a tile whose kernels are still queued, and a
 that dask runs on that tile will wait for them.
 """
 
-from functools import partial
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from threading import Lock
 from typing import Any
 
 import cupy
@@ -34,6 +36,7 @@ class CudaStream:
     def __init__(self, pinned: _transfer.PinnedPool, role: Role) -> None:
         self._raw = cupy.cuda.Stream(non_blocking=False, priority=-1 if role == "urgent" else 0)
         self._pinned = pinned
+        self.turn: AbstractContextManager[Any] = Lock()
         if role != "copy":
             self._blas = Handle()
 
@@ -105,7 +108,12 @@ class CudaBackend(Backend):
         self._pinned = _transfer.PinnedPool()
 
     def stream(self, role: Role) -> CudaStream:
-        return CudaStream(self._pinned, role)
+        return self._compute if role == "compute" else CudaStream(self._pinned, role)
+
+    @cached_property
+    def _compute(self) -> CudaStream:
+        # One product fills the device, and two side by side are slower than one after the other.
+        return CudaStream(self._pinned, "compute")
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tile:
         return _empty(shape, dtype)

@@ -11,9 +11,9 @@ import numpy as np
 from graphmgpu.backends._base import DType, Scalar, Tile
 
 # These three repeat constants of substitute.cu, and the last one of exact_gemm.cu.
-SUBSTITUTE_ORDER = 128
-_SUBSTITUTE_COLUMNS = 64
-_SUBSTITUTE_THREADS = 512
+SUBSTITUTE_ORDER = 256
+_SUBSTITUTE_COLUMNS = 32
+_SUBSTITUTE_THREADS = 256
 _EXACT_SIDE = 16
 
 

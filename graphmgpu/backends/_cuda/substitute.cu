@@ -1,89 +1,140 @@
 // Forward substitution with a small lower triangle and many right-hand sides: x <- inv(a) x.
 //
-// A thread block takes COLUMNS right-hand sides. Its threads form GROUPS groups, and each thread
-// keeps ROWS consecutive entries of one column in registers. In step s, group s finishes its rows
-// and publishes them; the groups below subtract them. Nothing is inverted but single diagonal
-// entries, so the backward error is that of ordinary substitution.
+// A thread block keeps COLUMNS right-hand sides in registers, in bands of BAND rows that are dealt
+// to its warps in turn. In each step one warp substitutes in its band, a column to a lane, and
+// publishes the result; all warps then subtract its product from their later bands. Nothing is
+// inverted but single diagonal entries, so the backward error is that of ordinary substitution.
 //
 // Strides count elements and may be negative: an upper triangle is a lower one read backwards.
 // Entries above the diagonal are never read, nor is the diagonal when `unit` is set.
 
-constexpr int ROWS = 16;
-constexpr int GROUPS = 8;
-constexpr int COLUMNS = 64;
-constexpr int ORDER = ROWS * GROUPS;  // the largest triangle
-constexpr int THREADS = COLUMNS * GROUPS;
-constexpr int SHARE = ORDER * ROWS / THREADS;  // entries of a panel that one thread fetches
+constexpr int BAND = 16;
+constexpr int COLUMNS = 32;
+constexpr int WARPS = 8;
+constexpr int ROUNDS = 2;  // bands per warp
+constexpr int BANDS = WARPS * ROUNDS;
+constexpr int THREADS = 32 * WARPS;
+constexpr int PITCH = COLUMNS + 4;  // spreads the reads of `multiply` over all banks
+static_assert(THREADS == BAND * BAND && THREADS == BAND * BANDS, "one thread to an entry");
+
+// A band is spread over a warp as tensor cores want it. With g = lane / 4 and t = lane % 4,
+// band[n][e] is the entry in row g + 8 (e / 2) and column 8 n + 2 t + e % 2.
+template <typename T> using Band = T[COLUMNS / 8][4];
+// Of a BAND by BAND block of the triangle, factor[k][e] is row g + 8 e and column 4 k + t.
+template <typename T> using Factor = T[BAND / 4][2];
+
+// band += factor * known, on ordinary arithmetic units.
+template <typename T>
+__device__ __forceinline__ void multiply(Band<T>& band, const Factor<T>& factor,
+                                         const T (*known)[PITCH], int g, int t) {
+#pragma unroll
+  for (int k = 0; k < BAND; ++k) {
+    const T upper = __shfl_sync(~0u, factor[k / 4][0], 4 * g + k % 4);
+    const T lower = __shfl_sync(~0u, factor[k / 4][1], 4 * g + k % 4);
+#pragma unroll
+    for (int n = 0; n < COLUMNS / 8; ++n)
+#pragma unroll
+      for (int e = 0; e < 4; ++e)
+        band[n][e] += (e / 2 ? lower : upper) * known[k][8 * n + 2 * t + e % 2];
+  }
+}
+
+#if __CUDA_ARCH__ >= 900
+// The same on tensor cores, whose float64 arithmetic has full precision.
+template <>
+__device__ __forceinline__ void multiply<double>(Band<double>& band, const Factor<double>& factor,
+                                                 const double (*known)[PITCH], int g, int t) {
+#pragma unroll
+  for (int k = 0; k < BAND / 4; ++k)
+#pragma unroll
+    for (int n = 0; n < COLUMNS / 8; ++n)
+      asm volatile(
+          "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
+          "{%0,%1,%2,%3};"
+          : "+d"(band[n][0]), "+d"(band[n][1]), "+d"(band[n][2]), "+d"(band[n][3])
+          : "d"(factor[k][0]), "d"(factor[k][1]), "d"(known[4 * k + t][8 * n + g]));
+}
+#endif
 
 template <typename T>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 2)
 substitute(const T* __restrict__ a, long long a_row, long long a_col,
            T* __restrict__ x, long long x_row, long long x_col,
-           int n, int width, int unit) {
-  // Columns [s ROWS, (s + 1) ROWS) of the triangle, transposed, with reciprocals on the diagonal.
-  // The padding spreads the stores over the banks and keeps rows aligned for wide loads.
-  __shared__ __align__(16) T panel[ROWS][ORDER + 16 / sizeof(T)];
-  __shared__ T solved[ROWS][COLUMNS];
+           int order, int width, int unit) {
+  __shared__ __align__(16) T diagonal[BANDS][BAND][BAND];  // with reciprocals on the diagonal
+  __shared__ __align__(16) T known[2][BAND][PITCH];        // minus the last two solved bands
 
-  const int lane = threadIdx.x % COLUMNS;
-  const int group = threadIdx.x / COLUMNS;
-  const int first = group * ROWS;
-  const long long column = (long long)blockIdx.x * COLUMNS + lane;
-  const int rows = column < width ? n - first : 0;
-  x += first * x_row + column * x_col;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  x += blockIdx.x * x_col * COLUMNS;
+  width -= blockIdx.x * COLUMNS;
 
-  // The next panel travels through registers while this one is in use.
-  const int panel_column = threadIdx.x % ROWS;
-  T ahead[SHARE];
-  auto panel_row = [&](int part) { return (threadIdx.x + part * THREADS) / ROWS; };
-  auto fetch = [&](int step) {
+  Band<T> bands[ROUNDS];
 #pragma unroll
-    for (int part = 0; part < SHARE; ++part) {
-      const int i = panel_row(part), j = step * ROWS + panel_column;
-      const bool stored = i < n && (j < i || (j == i && !unit));
-      ahead[part] = stored ? a[i * a_row + j * a_col] : T(i == j);
-    }
-  };
-  fetch(0);
-
-  T mine[ROWS];
+  for (int round = 0; round < ROUNDS; ++round)
 #pragma unroll
-  for (int i = 0; i < ROWS; ++i) mine[i] = i < rows ? x[i * x_row] : T(0);
-
-  for (int step = 0; step * ROWS < n; ++step) {
+    for (int n = 0; n < COLUMNS / 8; ++n)
 #pragma unroll
-    for (int part = 0; part < SHARE; ++part) {
-      const int i = panel_row(part);
-      if (i == step * ROWS + panel_column) ahead[part] = T(1) / ahead[part];
-      panel[panel_column][i] = ahead[part];
-    }
-    __syncthreads();
-    fetch(step + 1);
-
-    if (group == step) {
-#pragma unroll
-      for (int j = 0; j < ROWS; ++j) {
-        mine[j] *= panel[j][first + j];
-#pragma unroll
-        for (int i = j + 1; i < ROWS; ++i) mine[i] -= panel[j][first + i] * mine[j];
+      for (int e = 0; e < 4; ++e) {
+        const int i = (round * WARPS + warp) * BAND + g + 8 * (e / 2), j = 8 * n + 2 * t + e % 2;
+        bands[round][n][e] = i < order && j < width ? x[i * x_row + j * x_col] : T(0);
       }
-#pragma unroll
-      for (int j = 0; j < ROWS; ++j) solved[j][lane] = mine[j];
-    }
-    __syncthreads();
 
-    if (group > step) {
+  const int high = threadIdx.x / BAND, low = threadIdx.x % BAND;
 #pragma unroll
-      for (int j = 0; j < ROWS; ++j) {
-        const T known = solved[j][lane];
+  for (int band = 0; band < BANDS; ++band) {
+    const int i = band * BAND + high, j = band * BAND + low;
+    if (j < i) diagonal[band][high][low] = i < order ? a[i * a_row + j * a_col] : T(0);
+  }
+  const int own = threadIdx.x;
+  diagonal[high][low][low] = own < order && !unit ? T(1) / a[own * (a_row + a_col)] : T(1);
+  __syncthreads();
+
 #pragma unroll
-        for (int i = 0; i < ROWS; ++i) mine[i] -= panel[j][first + i] * known;
+  for (int round = 0; round < ROUNDS; ++round) {
+    for (int step = round * WARPS; step < (round + 1) * WARPS && step * BAND < order; ++step) {
+      T(*published)[PITCH] = known[step % 2];
+      if (warp == step % WARPS) {
+#pragma unroll
+        for (int n = 0; n < COLUMNS / 8; ++n)
+#pragma unroll
+          for (int e = 0; e < 4; ++e) {
+            published[g + 8 * (e / 2)][8 * n + 2 * t + e % 2] = bands[round][n][e];
+            bands[round][n][e] = 0;  // tells the compiler that these registers are free
+          }
+        __syncwarp();
+        T column[BAND];
+#pragma unroll
+        for (int i = 0; i < BAND; ++i) column[i] = published[i][lane];
+#pragma unroll
+        for (int j = 0; j < BAND; ++j) {
+          column[j] *= diagonal[step][j][j];
+#pragma unroll
+          for (int i = j + 1; i < BAND; ++i) column[i] -= diagonal[step][i][j] * column[j];
+        }
+        T* solution = x + step * BAND * x_row + lane * x_col;
+#pragma unroll
+        for (int i = 0; i < BAND; ++i) {
+          published[i][lane] = -column[i];
+          if (step * BAND + i < order && lane < width) solution[i * x_row] = column[i];
+        }
       }
-    } else if (group == step) {
+
+      // The other warps fetch their blocks of the triangle while that one substitutes.
+      Factor<T> factors[ROUNDS];
 #pragma unroll
-      for (int i = 0; i < ROWS; ++i)
-        if (i < rows) x[i * x_row] = mine[i];
+      for (int later = round; later < ROUNDS; ++later)
+#pragma unroll
+        for (int e = 0; e < 2; ++e) {
+          const int band = later * WARPS + warp, i = band * BAND + g + 8 * e;
+          const T* row = a + i * a_row + (step * BAND + t) * a_col;
+#pragma unroll
+          for (int k = 0; k < BAND / 4; ++k)
+            factors[later][k][e] = band > step && i < order ? row[4 * k * a_col] : T(0);
+        }
+      __syncthreads();
+#pragma unroll
+      for (int later = round; later < ROUNDS; ++later)
+        if (later * WARPS + warp > step) multiply<T>(bands[later], factors[later], published, g, t);
     }
-    __syncthreads();
   }
 }
