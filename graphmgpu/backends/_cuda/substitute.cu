@@ -6,7 +6,7 @@
 // inverted but single diagonal entries, so the backward error is that of ordinary substitution.
 //
 // Strides count elements and may be negative: an upper triangle is a lower one read backwards.
-// Entries above the diagonal are never read, nor is the diagonal when `unit` is set.
+// Entries above the diagonal are never read, and with `unit` the diagonal is not used.
 
 constexpr int BAND = 16;
 constexpr int COLUMNS = 32;
@@ -56,17 +56,58 @@ __device__ __forceinline__ void multiply<double>(Band<double>& band, const Facto
 }
 #endif
 
+// known = -inv(triangle) * band, by one warp.
+template <typename T>
+__device__ __forceinline__ void solve_band(Band<T>& band, const T (*triangle)[BAND],
+                                           T (*known)[PITCH], int lane) {
+#pragma unroll
+  for (int n = 0; n < COLUMNS / 8; ++n)
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      known[lane / 4 + 8 * (e / 2)][8 * n + 2 * (lane % 4) + e % 2] = band[n][e];
+      band[n][e] = 0;  // tells the compiler that these registers are free
+    }
+  __syncwarp();
+  T column[BAND];
+#pragma unroll
+  for (int i = 0; i < BAND; ++i) column[i] = known[i][lane];
+#pragma unroll
+  for (int j = 0; j < BAND; ++j) {
+    column[j] *= triangle[j][j];
+#pragma unroll
+    for (int i = j + 1; i < BAND; ++i) column[i] += triangle[i][j] * column[j];
+  }
+#pragma unroll
+  for (int i = 0; i < BAND; ++i) known[i][lane] = column[i];
+}
+
 template <typename T>
 __global__ void __launch_bounds__(THREADS, 2)
 substitute(const T* __restrict__ a, long long a_row, long long a_col,
            T* __restrict__ x, long long x_row, long long x_col,
            int order, int width, int unit) {
-  __shared__ __align__(16) T diagonal[BANDS][BAND][BAND];  // with reciprocals on the diagonal
+  __shared__ __align__(16) T diagonal[BANDS][BAND][BAND];  // -1 / entry on the diagonal itself
   __shared__ __align__(16) T known[2][BAND][PITCH];        // minus the last two solved bands
 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   x += blockIdx.x * x_col * COLUMNS;
   width -= blockIdx.x * COLUMNS;
+
+  // Past the edges, loads repeat the last row or column, whose results are never stored. With
+  // branches instead, each load would wait for the one before.
+  const int last = order - 1;
+  auto row_of = [&](int round, int e) {
+    return min((round * WARPS + warp) * BAND + g + 8 * e, last);
+  };
+
+  const int high = threadIdx.x / BAND, low = threadIdx.x % BAND;
+  T entries[BANDS];
+#pragma unroll
+  for (int band = 0; band < BANDS; ++band) {
+    const int i = min(band * BAND + high, last);
+    entries[band] = a[i * a_row + min(band * BAND + low, i) * a_col];
+  }
+  const T pivot = a[min(int(threadIdx.x), last) * (a_row + a_col)];
 
   Band<T> bands[ROUNDS];
 #pragma unroll
@@ -74,67 +115,56 @@ substitute(const T* __restrict__ a, long long a_row, long long a_col,
 #pragma unroll
     for (int n = 0; n < COLUMNS / 8; ++n)
 #pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        const int i = (round * WARPS + warp) * BAND + g + 8 * (e / 2), j = 8 * n + 2 * t + e % 2;
-        bands[round][n][e] = i < order && j < width ? x[i * x_row + j * x_col] : T(0);
-      }
+      for (int e = 0; e < 4; ++e)
+        bands[round][n][e] =
+            x[row_of(round, e / 2) * x_row + min(8 * n + 2 * t + e % 2, width - 1) * x_col];
 
-  const int high = threadIdx.x / BAND, low = threadIdx.x % BAND;
+  if (low < high) {
 #pragma unroll
-  for (int band = 0; band < BANDS; ++band) {
-    const int i = band * BAND + high, j = band * BAND + low;
-    if (j < i) diagonal[band][high][low] = i < order ? a[i * a_row + j * a_col] : T(0);
+    for (int band = 0; band < BANDS; ++band) diagonal[band][high][low] = entries[band];
   }
-  const int own = threadIdx.x;
-  diagonal[high][low][low] = own < order && !unit ? T(1) / a[own * (a_row + a_col)] : T(1);
+  diagonal[high][low][low] = unit ? T(-1) : T(-1) / pivot;
   __syncthreads();
 
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
+#pragma unroll 1
     for (int step = round * WARPS; step < (round + 1) * WARPS && step * BAND < order; ++step) {
       T(*published)[PITCH] = known[step % 2];
-      if (warp == step % WARPS) {
-#pragma unroll
-        for (int n = 0; n < COLUMNS / 8; ++n)
-#pragma unroll
-          for (int e = 0; e < 4; ++e) {
-            published[g + 8 * (e / 2)][8 * n + 2 * t + e % 2] = bands[round][n][e];
-            bands[round][n][e] = 0;  // tells the compiler that these registers are free
-          }
-        __syncwarp();
-        T column[BAND];
-#pragma unroll
-        for (int i = 0; i < BAND; ++i) column[i] = published[i][lane];
-#pragma unroll
-        for (int j = 0; j < BAND; ++j) {
-          column[j] *= diagonal[step][j][j];
-#pragma unroll
-          for (int i = j + 1; i < BAND; ++i) column[i] -= diagonal[step][i][j] * column[j];
-        }
-        T* solution = x + step * BAND * x_row + lane * x_col;
-#pragma unroll
-        for (int i = 0; i < BAND; ++i) {
-          published[i][lane] = -column[i];
-          if (step * BAND + i < order && lane < width) solution[i * x_row] = column[i];
-        }
-      }
-
-      // The other warps fetch their blocks of the triangle while that one substitutes.
-      Factor<T> factors[ROUNDS];
-#pragma unroll
-      for (int later = round; later < ROUNDS; ++later)
+      auto pending = [&](int later) {
+        const int band = later * WARPS + warp;
+        return band > step && band * BAND < order;
+      };
+      Factor<T> factors[ROUNDS] = {};
+      auto fetch = [&](int later) {
+        if (!pending(later)) return;
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
-          const int band = later * WARPS + warp, i = band * BAND + g + 8 * e;
-          const T* row = a + i * a_row + (step * BAND + t) * a_col;
+          const T* entry = a + row_of(later, e) * a_row + (step * BAND + t) * a_col;
 #pragma unroll
-          for (int k = 0; k < BAND / 4; ++k)
-            factors[later][k][e] = band > step && i < order ? row[4 * k * a_col] : T(0);
+          for (int k = 0; k < BAND / 4; ++k, entry += 4 * a_col) factors[later][k][e] = *entry;
         }
+      };
+
+      // Everything waits for the warp that substitutes, so it fetches only after the barrier.
+      const bool substitutes = warp == step % WARPS;
+      if (substitutes) {
+        solve_band<T>(bands[round], diagonal[step], published, lane);
+      } else {
+#pragma unroll
+        for (int later = round; later < ROUNDS; ++later) fetch(later);
+      }
       __syncthreads();
 #pragma unroll
-      for (int later = round; later < ROUNDS; ++later)
-        if (later * WARPS + warp > step) multiply<T>(bands[later], factors[later], published, g, t);
+      for (int later = round; later < ROUNDS; ++later) {
+        if (substitutes) fetch(later);
+        if (pending(later)) multiply<T>(bands[later], factors[later], published, g, t);
+      }
+      if (substitutes && lane < width) {
+        T* entry = x + step * BAND * x_row + lane * x_col;
+        const int rows = min(BAND, order - step * BAND);
+        for (int i = 0; i < rows; ++i, entry += x_row) *entry = -published[i][lane];
+      }
     }
   }
 }
