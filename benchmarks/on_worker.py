@@ -32,6 +32,10 @@ def clear() -> None:
     trim()
 
 
+def drop_result() -> None:
+    del _arrays["out"]
+
+
 def block(name: str, block_info: Any = None) -> Any:
     return _arrays[name][tuple(slice(*span) for span in block_info[None]["array-location"])].copy()
 

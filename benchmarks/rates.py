@@ -73,7 +73,11 @@ class Bench:
         result = call().persist()
         wait(result)
         self.ask(on_worker.synchronize)
-        return time.perf_counter() - start, result
+        seconds = time.perf_counter() - start
+        for future in futures_of(result):
+            if future.status == "error":
+                future.result()
+        return seconds, result
 
     def checked(self, case: Case, result: da.Array | None) -> float:
         """The error of a result, or of cuBLAS's. A wrong one ends the benchmark."""
@@ -95,22 +99,26 @@ class Bench:
 
     def stock(self, case: Case) -> tuple[float, int]:
         """The median time at the chunk size whose warm run is fastest, and that size."""
+        self.ask(on_worker.drop_result)
         best = (float("inf"), 0)
         for grid in _STOCK_GRIDS:
             chunk = case.n // (grid * 4 if case.kind == "tall" else grid)
-            call = _call(
-                case, da.matmul, da.linalg.solve_triangular, self.operands(case, chunk, da.asarray)
-            )
-            self.checked(case, self.run(call)[1])
-            times = [self.run(call)[0]]
-            if times[0] < best[0]:
-                times += [self.run(call)[0] for _ in range(2)]
-            best = min(best, (median(times), chunk))
-            _log(f"  dask.array, chunks of {chunk}: {times}")
-            del call
+            operands = self.operands(case, chunk, da.asarray)
+            call = _call(case, da.matmul, da.linalg.solve_triangular, operands)
+            try:
+                self.checked(case, self.run(call)[1])
+                times = [self.run(call)[0]]
+                if times[0] < best[0]:
+                    times += [self.run(call)[0] for _ in range(2)]
+                best = min(best, (median(times), chunk))
+                _log(f"  dask.array, chunks of {chunk}: {times}")
+            except MemoryError:
+                _log(f"  dask.array, chunks of {chunk}: out of memory")
+            del call, operands
         return best
 
     def measure(self, case: Case) -> Row:
+        time.sleep(_REST)  # for the worker to hear that the last operands are gone
         self.ask(on_worker.prepare, case)
         call = _call(case, gm.matmul, gm.solve_triangular, self.operands(case, None, gm.to_device))
         counts = self.count_allocations(call), self.count_allocations(call)

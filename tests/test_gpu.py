@@ -50,6 +50,30 @@ def test_plain_cupy_code_waits_for_a_tile_that_is_still_being_computed(where, cp
         assert gm.to_numpy((c != scale * 4096**2).sum()) == 0
 
 
+@pytest.mark.parametrize("persist", [False, True])
+def test_device_results_can_be_stored(where, persist, tmp_path):
+    zarr, h5py = pytest.importorskip("zarr"), pytest.importorskip("h5py")
+    a = random((20, 20))
+    c = gm.matmul(gm.to_device(a), a, tile=8)
+    c = c.persist() if persist else c
+    c.to_zarr(tmp_path / "c.zarr")
+    np.testing.assert_allclose(zarr.open_array(tmp_path / "c.zarr")[:], a @ a, atol=1e-13)
+    np.testing.assert_allclose(
+        gm.to_numpy(np.sum(np.add(c, c), axis=0)), 2 * sum(a @ a), atol=1e-12
+    )
+    if where.client is None:
+        c.to_hdf5(tmp_path / "c.h5", "c")
+        with h5py.File(tmp_path / "c.h5") as file:
+            np.testing.assert_allclose(file["c"][:], a @ a, atol=1e-13)
+
+
+def test_a_product_that_is_cut_into_several_cublas_calls(cp, no_cluster):
+    rng = cp.random.default_rng(0)
+    a, b, c = (rng.standard_normal(s) for s in [(8300, 8400), (8400, 8500), (8300, 8500)])
+    result = gm.gemm(a, b, c, alpha=2, beta=3, tile=9000).compute()
+    assert float(abs(result - (2 * a @ b + 3 * c)).max()) < 1e-10
+
+
 def test_the_callers_own_stream(cp, no_cluster):
     with cp.cuda.Stream(non_blocking=True), dask.config.set(scheduler="sync"):
         ones = cp.ones((4096, 4096))

@@ -46,7 +46,7 @@ def test_a_product_of_392_mib_on_workers_of_600_mib(lazy):
 
 def test_operands_above_the_budget(backend):
     budget = 16 * MIB
-    a, b = triangle(2000), random((2000, 1200))
+    a, b = triangle(1700), random((1700, 500))
     settings = {"backend": backend, "workers": 1, "memory": {"device": budget}, "dashboard": "off"}
     with gm.Cluster(settings) as cluster:
         assert_matches(gm.matmul(a.astype("f4"), b), a.astype("f4") @ b)

@@ -1,6 +1,7 @@
 """Every kind of operand, and the ways in which results come back."""
 
 import gc
+import operator
 import os
 import pickle
 
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphmgpu as gm
+from graphmgpu.algorithms._device_array import DeviceArray
 
 #: Orders on either side of the size at which NumPy operands go through shared memory.
 ORDERS = [12, 400]
@@ -141,6 +143,21 @@ def test_to_numpy_of_what_is_not_lazy():
     a = random((3, 3))
     assert not np.shares_memory(gm.to_numpy(a), a)
     np.testing.assert_array_equal(gm.to_numpy(a.tolist()), a)
+
+
+def test_device_results_mix_with_plain_dask_arrays():
+    a = random((4, 4))
+    plain = da.from_array(a, 2)
+    ours = DeviceArray(plain.dask, plain.name, plain.chunks, meta=plain._meta).persist()
+    assert isinstance(ours, DeviceArray)
+    for combine in operator.sub, operator.matmul, operator.lt, np.add, lambda *x: np.concatenate(x):
+        for pair, expected in ((2 * plain, ours), (2 * a, a)), ((ours, 2 * plain), (a, 2 * a)):
+            np.testing.assert_allclose(combine(*pair).compute(), combine(*expected), atol=1e-14)
+
+
+def test_to_numpy_of_a_large_array_of_objects(where):
+    words = da.zeros(2**21, chunks=2**20).map_blocks(lambda x: np.full(len(x), "word", object))
+    assert set(gm.to_numpy(words)) == {"word"}
 
 
 def shared_files():

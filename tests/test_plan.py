@@ -68,7 +68,7 @@ def test_a_product_takes_each_step_once_within_the_budget(m, k, n, machine):
 @settings(max_examples=100)
 @given(large, large, st.booleans(), machines)
 def test_a_solve_takes_each_earlier_row_once_and_in_a_possible_order(n, width, lower, machine):
-    plan = plan_solve(matrix(n, n), matrix(n, width), lower, 8, machine, None)
+    plan = plan_solve(matrix(n, n), matrix(n, width), False, lower, 8, machine, None)
     assert plan.working_bytes <= machine.budget // 2
     if plan.whole:
         assert (machine.workers, len(plan.runs)) == (1, 1)
@@ -102,11 +102,17 @@ def test_tiles_follow_chunks():
     assert follow((2048,), 500, 1024) == (0, 1024, 2048)
 
 
-def test_resident_operands_need_one_task_per_tile():
+@pytest.mark.parametrize(
+    ("chunk", "side"), [(None, 16384), (8192, 8192), (4096, 4096), (512, 8192)]
+)
+def test_resident_operands_need_one_task_per_tile(chunk, side):
     a, _ = distributed((32768, 32768), gpus(1))
-    for plan in plan_product(a, a, 8, gpus(1), None), plan_solve(a, a, True, 8, gpus(1), None):
-        assert {sizes(edges) for edges in plan.edges} == {(8192,) * 4}
-        assert len(plan.runs) == 16
+    if chunk:
+        a = matrix(*a.shape, chunks=((chunk,) * (32768 // chunk),) * 2)
+    solve = plan_solve(a, a, False, True, 8, gpus(1), None)
+    for plan in plan_product(a, a, 8, gpus(1), None), solve:
+        assert {size for edges in (*plan.edges, plan.inner) for size in sizes(edges)} == {side}
+        assert len(plan.runs) == (32768 // side) ** 2
 
 
 @pytest.mark.parametrize("workers", [2, 3, 4, 8])
@@ -126,7 +132,7 @@ def test_a_large_matrix_stays_and_the_vector_moves(workers, transposed):
     machine = gpus(workers)
     stored, owner = distributed((65536, 65536), machine)
     t, vector = matrix(*stored.shape, chunks=stored.chunks, transposed=transposed), matrix(65536, 1)
-    solve = plan_solve(t, vector, True, 8, machine, None)
+    solve = plan_solve(t, vector, False, True, 8, machine, None)
     for run in solve.runs + plan_product(t, vector, 8, machine, None).runs:
         i = run.tile[0]
         assert all(owner[(k, i) if transposed else (i, k)] == run.owner for k in run.steps)
@@ -135,7 +141,7 @@ def test_a_large_matrix_stays_and_the_vector_moves(workers, transposed):
 
 
 def test_only_one_step_of_each_row_is_on_the_critical_path():
-    plan = plan_solve(matrix(64, 64), matrix(64, 16), True, 8, gpus(4), 8)
+    plan = plan_solve(matrix(64, 64), matrix(64, 16), False, True, 8, gpus(4), 8)
     order = defaultdict(list)
     for turn, run in enumerate(plan.runs):
         i = run.tile[0]

@@ -97,6 +97,11 @@ def test_workers_on_one_gpu_divide_its_share():
     assert {seat.host_limit for seat in seats} == {10 * GIB}
 
 
+def test_a_host_limit_that_no_worker_could_start_in_is_refused():
+    with pytest.raises(gm.ConfigError, match=r"memory\.host: .* needs to start"):
+        gm.Cluster({"backend": "cpu", "memory": {"host": "10 MB"}})
+
+
 def test_a_budget_above_the_device_is_refused():
     settings, _ = read_settings({"memory": {"device": "12 GiB"}})
     with pytest.raises(gm.ConfigError, match=r"10\.00 GiB of GPU MIG-b"):

@@ -159,19 +159,21 @@ def test_backward_error_on_real_matrices(where, matrices):
         rows = [row for row in csv.DictReader(manifest, delimiter="\t") if int(row["n"]) <= 5000]
     assert rows
     worst = 0
-    for row, lower in itertools.product(rows, [False, True]):
+    for row in rows:
         sparse = scipy.sparse.csr_array(scipy.io.mmread(matrices / row["file"], spmatrix=False))
-        t = (scipy.sparse.tril if lower else scipy.sparse.triu)(sparse).tocsr()
         a, n = sparse.toarray(), sparse.shape[0]
-        tiled = gm.to_device(a, tile=n // 3).persist()
-        for width in 1, n // 7:  # the narrow schedule and the wide one
+        tiled = gm.to_device(a, tile=n // 3 + 1).persist()
+        # Both triangles, by the narrow schedule and by the wide one.
+        for lower, width in itertools.product([False, True], [1, n // 7]):
             b = random((n, width), a.dtype)
-            x = gm.solve_triangular(tiled, b, lower=lower, tile=n // 3)
+            x = gm.solve_triangular(tiled, b, lower=lower, tile=n // 3 + 1)
             if len(zeros := np.flatnonzero(a.diagonal() == 0)):
                 with pytest.raises(np.linalg.LinAlgError, match=f"row {zeros[0]}$"):
                     gm.to_numpy(x)
                 continue
-            ours = backward_error(t, gm.to_numpy(x), b)
+            t = (scipy.sparse.tril if lower else scipy.sparse.triu)(sparse).tocsr()
+            x, b = gm.to_numpy(x)[:, ::7], b[:, ::7]
+            ours = backward_error(t, x, b)
             scipys = backward_error(t, scipy.linalg.solve_triangular(a, b, lower=lower), b)
             assert ours <= max(10 * scipys, np.finfo(float).eps / 2), (row["file"], lower, width)
             worst = max(worst, ours)

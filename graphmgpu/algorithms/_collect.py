@@ -41,7 +41,8 @@ def collect(x: da.Array, out: HostArray | None) -> HostArray:
         if out is not None and (file := file_behind(out, writable=True)):
             _compute(_writes(x, file), client)
             return out
-        if out is None and x.nbytes >= _SHARE_FROM_BYTES and has_descriptors_to_spare():
+        worth_sharing = x.nbytes >= _SHARE_FROM_BYTES and not x.dtype.hasobject
+        if out is None and worth_sharing and has_descriptors_to_spare():
             shared = SharedArray(tuple(map(int, x.shape)), x.dtype)
             _compute(_writes(x, shared.mapped), client)
             return shared[...]

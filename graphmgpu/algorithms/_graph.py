@@ -11,6 +11,7 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.typing import Key
 
+from graphmgpu.algorithms._device_array import DeviceArray
 from graphmgpu.algorithms._operand import Chunked, InPlace, Operand
 from graphmgpu.backends._base import DType
 from graphmgpu.plan._runs import Run
@@ -109,5 +110,6 @@ class Graph:
         layer = MaterializedLayer(self._tasks)
         graph = HighLevelGraph.from_collections(self.name, layer, dependencies=self._arrays)
         ndim = len(self.chunks)
-        meta = cupy_meta(ndim, dtype) if on_device else np.empty((0,) * ndim, dtype)
-        return da.Array(graph, self.name, self.chunks, meta=meta)
+        if on_device:
+            return DeviceArray(graph, self.name, self.chunks, meta=cupy_meta(ndim, dtype))
+        return da.Array(graph, self.name, self.chunks, meta=np.empty((0,) * ndim, dtype))

@@ -1,7 +1,6 @@
 """op(A) X = B and X op(A) = B, for a triangular A."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Literal
 
 import dask.array as da
@@ -36,10 +35,7 @@ def solve(
     b = b.with_axis(1) if b.ndim == 1 else b.T if right else b
 
     on_device = a.on_device or b.on_device
-    x_layout = replace(
-        b.layout, held_itemsize=dtype.itemsize, on_device=on_device, transposed=transposed
-    )
-    plan = plan_solve(t.layout, x_layout, lower, dtype.itemsize, machine, tile)
+    plan = plan_solve(t.layout, b.layout, transposed, lower, dtype.itemsize, machine, tile)
     machine.require(plan.working_bytes)
     how = Arithmetic(
         dtype,

@@ -41,7 +41,7 @@ class _Loader(yaml.SafeLoader):
     """Refuses what would lose a value silently, or expand without bound."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
+        event: Any = self.peek_event()
         if self.check_event(yaml.AliasEvent) and isinstance(
             self.anchors.get(event.anchor), yaml.CollectionNode
         ):

@@ -9,6 +9,9 @@ from dask.utils import format_bytes
 from graphmgpu.backends._discovery import Gpu
 from graphmgpu.cluster._settings import ConfigError, Settings
 
+# Below this, dask would kill and restart a worker for ever.
+_IDLE_WORKER_BYTES = 200 * 2**20
+
 
 @dataclass(frozen=True)
 class Seat:
@@ -17,9 +20,19 @@ class Seat:
     host_limit: int
 
 
+def _host_limit(settings: Settings, host_memory: int, workers: int) -> int:
+    limit = settings.memory.host.of(host_memory, workers)
+    if limit < _IDLE_WORKER_BYTES:
+        raise ConfigError(
+            f"memory.host: {format_bytes(limit)} for each worker is less than the "
+            f"{format_bytes(_IDLE_WORKER_BYTES)} that it needs to start; raise it or lower workers"
+        )
+    return limit
+
+
 def cpu_roster(settings: Settings, host_memory: int, cores: int) -> list[Seat]:
     count = settings.workers or len(settings.devices or ()) or min(2, cores)
-    host_limit = settings.memory.host.of(host_memory, count)
+    host_limit = _host_limit(settings, host_memory, count)
     return [Seat(None, settings.memory.device.of(host_limit, 1), host_limit)] * count
 
 
@@ -28,7 +41,7 @@ def gpu_roster(settings: Settings, host_memory: int, gpus: Sequence[Gpu]) -> lis
     count = settings.workers or len(gpus)
     taken = [gpus[rank % len(gpus)] for rank in range(count)]
     sharing = Counter(gpu.uuid for gpu in taken)
-    host_limit = settings.memory.host.of(host_memory, count)
+    host_limit = _host_limit(settings, host_memory, count)
     seats = []
     for gpu in taken:
         workers = sharing[gpu.uuid]

@@ -11,7 +11,7 @@ from graphmgpu.plan._tiling import Layout, Tiler, counts, widest
 def plan_distribution(x: Layout, itemsize: int, machine: Machine, tile: int | None) -> Plan:
     """Plan one copy per tile. With no `tile`, these are the tiles that operations like best."""
     *stack, m, n = x.shape
-    tiler = Tiler.choose(machine, tile, itemsize, m, n)
+    tiler = Tiler.choose(machine, tile, itemsize, (m, n), coarse=True)
     rows, columns = tiler.edges(m, n), tiler.edges(n, m)
     edges = (*tiler.stack_edges(stack, widest(rows) * widest(columns), x), rows, columns)
     owner = Ownership.of(counts(*edges), machine.workers).owner

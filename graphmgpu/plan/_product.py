@@ -34,7 +34,8 @@ def plan_product(a: Layout, b: Layout, itemsize: int, machine: Machine, tile: in
     a_stays = not stack and m >= n and k >= _DOMINANT * n
     b_stays = not stack and m < n and k >= _DOMINANT * m
 
-    tiler = Tiler.choose(machine, tile, itemsize, k if b_stays else m, k if a_stays else n)
+    staying = k if b_stays else m, k if a_stays else n
+    tiler = Tiler.choose(machine, tile, itemsize, staying, a.coarse and b.coarse)
     rows = tiler.edges(m, max(n, k), a.chunks[-2])
     columns = tiler.edges(n, max(m, k), b.chunks[-1])
     inner_chunks = (b.chunks[-2], a.chunks[-1]) if b_stays else (a.chunks[-1], b.chunks[-2])

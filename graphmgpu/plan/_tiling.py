@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import ceil, prod
 
-from graphmgpu.plan._machine import Machine
+from graphmgpu.plan._machine import Machine, stored_bytes
 
 #: Tile boundaries along one axis, from 0 to its extent. An empty axis has one empty tile.
 Edges = tuple[int, ...]
@@ -13,6 +13,7 @@ Chunks = tuple[int, ...]
 
 _ALIGNMENT = 128  # cuBLAS is fastest on multiples of its own blocks
 _SMALLEST_SIDE = 16
+_GPU_SIDE = 8192  # a product of two such tiles takes about 20 ms
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class Layout:
     held_itemsize: int  # bytes per entry of a task's inputs; 0 if read in place, step by step
     on_device: bool = False
     transposed: bool = False  # its tiles are stored, and owned, as those of its transpose
+
+    @property
+    def coarse(self) -> bool:
+        """Whether it is on the device in pieces that are longer than ordinary tiles."""
+        axes = zip(self.chunks[-2:], self.shape[-2:], strict=True)
+        return self.on_device and any(max(chunks or (n,)) > _GPU_SIDE for chunks, n in axes)
 
 
 def sizes(edges: Edges) -> Chunks:
@@ -73,19 +80,27 @@ class Tiler:
 
     @classmethod
     def choose(
-        cls, machine: Machine, tile: int | None, itemsize: int, rows: int, columns: int
+        cls, machine: Machine, tile: int | None, itemsize: int, shape: tuple[int, int], coarse: bool
     ) -> "Tiler":
-        """A tiler for an operation whose work is shared out by a `rows` by `columns` matrix."""
+        """A tiler for an operation whose work is shared out by a matrix of this shape.
+
+        `coarse` says that no tile will have to be copied. A lone GPU then takes larger ones, since
+        each task adds to the time that dask needs before the first can start.
+        """
         if tile is not None:
             return cls(tile, True, tile, machine.workers)
         # A CPU worker's budget also has to hold the interpreter and dask's own buffers.
-        side, least, tiles_in_budget = (8192, 2048, 24) if machine.cuda else (2048, 512, 48)
-        room = machine.budget // max(tiles_in_budget, 4 * machine.lanes)
+        side, least, tiles_in_budget = (_GPU_SIDE, 2048, 24) if machine.cuda else (2048, 512, 48)
+        if coarse and machine.cuda and machine.workers == 1:
+            side *= 2
+        # A running task has its tile, and as much again for staging.
+        working = machine.budget - stored_bytes(machine.budget)
+        room = min(machine.budget // tiles_in_budget, working // (2 * machine.lanes))
         while side > _SMALLEST_SIDE and side * side * itemsize > room:
             side //= 2
         if machine.workers == 1:
-            return cls(side, False, side // 2, 1)
-        while side > least and ceil(rows / side) * ceil(columns / side) < 2 * machine.workers:
+            return cls(side, False, min(side, _GPU_SIDE) // 2, 1)
+        while side > least and prod(ceil(n / side) for n in shape) < 2 * machine.workers:
             side //= 2
         return cls(side, False, min(least, side // 2), machine.workers)
 

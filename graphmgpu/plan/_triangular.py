@@ -1,6 +1,6 @@
 """The schedule of T X = B. Every side, triangle and transpose arrives here as this one sweep."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphmgpu.plan._machine import Machine
 from graphmgpu.plan._ownership import Ownership
@@ -30,24 +30,33 @@ class SolvePlan(Plan):
 
 
 def plan_solve(
-    t: Layout, x: Layout, lower: bool, itemsize: int, machine: Machine, tile: int | None
+    t: Layout,
+    b: Layout,
+    transposed: bool,
+    lower: bool,
+    itemsize: int,
+    machine: Machine,
+    tile: int | None,
 ) -> SolvePlan:
     """Plan X[i, j] = T[i, i] \\ (B[i, j] - sum of T[i, k] X[k, j] over the rows k solved before).
 
-    `x` has B's shape and chunks, and otherwise describes the result.
+    With `transposed`, the result is stored and owned as the transpose of X.
     """
-    n, width = x.shape
+    n, width = b.shape
+    x = replace(b, held_itemsize=itemsize, on_device=t.on_device or b.on_device)
     workers = machine.workers
     narrow = _NARROW * width <= n
-    tiler = Tiler.choose(machine, tile, itemsize, n, n if narrow else width)
+    tiler = Tiler.choose(
+        machine, tile, itemsize, (n, n if narrow else width), t.coarse and b.coarse
+    )
     rows = tiler.edges(n, n, t.chunks[0])
-    columns = tiler.edges(width, n, x.chunks[1])
+    columns = tiler.edges(width, n, b.chunks[1])
     height, breadth = counts(rows, columns)
     sweep = range(height) if lower else range(height)[::-1]
     length = panel_length(t, x, (rows, columns), rows, machine)
     depth = tiler.staging_depth(rows)
     t_owner = owners(rows, rows, t.transposed, workers)
-    x_owner = owners(rows, columns, x.transposed, workers)
+    x_owner = owners(rows, columns, transposed, workers)
 
     # A narrow block row is far shorter than a trip to the scheduler, so one worker makes none.
     fits = height * (height + 1) // 2 <= length and n * width <= tiler.side**2

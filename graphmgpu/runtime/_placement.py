@@ -5,6 +5,7 @@ its own place and refuses to be fused, and a scheduler plugin applies the place 
 arrives. This leans on parts of dask that are not public API; all such use is in this module.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -110,18 +111,16 @@ class Placement(SchedulerPlugin):
             self.seats.append(worker)
         self._rebind(scheduler)
 
-    def remove_worker(
-        self, scheduler: Scheduler, worker: str, *, stimulus_id: str, **_: Any
-    ) -> None:
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
         self.seats = [None if seat == worker else seat for seat in self.seats]
         self._rebind(scheduler)
-        for survivor in list(scheduler.running):
-            runnable = scheduler.bulk_schedule_unrunnable_after_adding_worker(survivor)
-            scheduler.transitions(runnable, stimulus_id)
 
     def _rebind(self, scheduler: Scheduler) -> None:
         # A running task keeps its worker. It is bound again if that worker is lost.
         self._bind(state for state in self._bound if state.state not in ("processing", "forgotten"))
+        for worker in list(scheduler.running):
+            runnable = scheduler.bulk_schedule_unrunnable_after_adding_worker(worker)
+            scheduler.transitions(runnable, f"graphmgpu-rebind-{time.time()}")
         scheduler.log_event(WORKERS_CHANGED, len(scheduler.workers))
 
     def _bind(self, states: Iterable[TaskState]) -> None:

@@ -24,10 +24,9 @@ def install() -> None:
 
 
 def _register() -> None:
-    from graphmgpu.backends._cuda._backend import array_type
-
-    dask_serialize.register(array_type(), _serialize)
-    dask_deserialize.register(array_type(), _deserialize)
+    array_type = sys.modules["cupy"].ndarray
+    dask_serialize.register(array_type, _serialize)
+    dask_deserialize.register(array_type, _deserialize)
 
 
 def _serialize(tile: Tile) -> tuple[dict[str, Any], list[memoryview]]:

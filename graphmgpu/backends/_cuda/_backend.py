@@ -7,6 +7,7 @@ that dask runs on that tile will wait for them.
 
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
+from itertools import pairwise, product, starmap
 from threading import Lock
 from typing import Any
 
@@ -18,6 +19,10 @@ from graphmgpu.backends._cuda import _kernels, _transfer
 from graphmgpu.backends._cuda._cublas import Handle
 from graphmgpu.backends._substitution import solve_by_halves
 from graphmgpu.plan._machine import GPU_LANES
+from graphmgpu.plan._tiling import even
+
+# On Hopper, cuBLAS takes a large product about 3% faster in blocks of this side than in one call.
+_FASTEST_SIDE = 8192
 
 
 class CudaEvent:
@@ -78,7 +83,11 @@ class CudaStream:
         exact = c.dtype.kind in "biu"
         with self._raw:
             if c.ndim == 2 and not exact:
-                self._blas.gemm(alpha, a, b, beta, c)
+                for rows, columns, inner in product(*_cuts(*c.shape, a.shape[1])):
+                    scale = 1 if inner.start else beta
+                    self._blas.gemm(
+                        alpha, a[rows, inner], b[inner, columns], scale, c[rows, columns]
+                    )
                 return
             # Kernels take one stack axis. They get the longest; a loop takes the others.
             stack = c.shape[:-2] or (1,)
@@ -135,6 +144,12 @@ class CudaBackend(Backend):
         return False
 
 
+def _cuts(*extents: int) -> list[list[slice]]:
+    """How to cut the axes of a product. Thin products stay whole."""
+    most = _FASTEST_SIDE if min(extents) >= _FASTEST_SIDE // 2 else max(extents)
+    return [list(starmap(slice, pairwise(even(extent, most)))) for extent in extents]
+
+
 def _is_here(array: Tile) -> bool:
     return isinstance(array, cupy.ndarray) and array.device.id == cupy.cuda.runtime.getDevice()
 
@@ -144,10 +159,6 @@ def _empty(shape: tuple[int, ...], dtype: DType) -> Tile:
     # streams can share the default stream's arena with each other and with the user's code.
     with cupy.cuda.Stream.null:
         return cupy.empty(shape, dtype)
-
-
-def array_type() -> type:
-    return cupy.ndarray  # type: ignore[no-any-return]
 
 
 def meta(ndim: int, dtype: DType) -> Tile:

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+# The GPU extra that suits the driver, if there is one. `make GPU=` does without.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9]*\).*/\1/p')
+GPU ?= $(if $(filter 12,$(CUDA)),cu12,$(if $(filter-out 9 10 11,$(CUDA)),cu13))
+COMMA := ,
+EXTRAS := dev$(if $(GPU),$(COMMA)$(GPU)$(COMMA)benchmark)
+INSTALLED := $(VENV)/installed-$(or $(GPU),cpu)
+
+.PHONY: demo test lint benchmark
+
+demo: $(INSTALLED)
+	@$(VENV)/bin/graphmgpu demo
+
+test: $(INSTALLED)
+	$(VENV)/bin/python -m pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+benchmark: $(INSTALLED)
+	$(VENV)/bin/python -m benchmarks --write docs/performance.md $(ARGS)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(EXTRAS)]'
+	@touch $@

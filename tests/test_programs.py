@@ -1,0 +1,87 @@
+"""The command line, the installed package, and the programs that the docs show."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from graphmgpu import _demo
+from graphmgpu._cli import main
+
+
+def run(*command, cwd, **environment):
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_when_installed_elsewhere(source, repository, tmp_path):
+    if source == "wheel":
+        run(
+            sys.executable,
+            "-m",
+            "build",
+            "--wheel",
+            "--no-isolation",
+            "-o",
+            tmp_path,
+            cwd=repository,
+        )
+        (package,) = tmp_path.glob("*.whl")
+    elif (repository / ".git").exists():
+        package = f"git+{repository.as_uri()}"
+    else:
+        pytest.skip("needs a git checkout")
+    site = tmp_path / "site"
+    pip = sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"
+    run(*pip, "--target", site, package, cwd=tmp_path)
+    assert len(list(site.glob("graphmgpu/backends/_cuda/*.cu"))) == 2
+
+    output = run(
+        site / "bin/graphmgpu", "demo", "--size", "600", cwd=tmp_path, PYTHONPATH=str(site)
+    )
+    assert re.match(r"\d+ workers? on .*n = 600", output)
+    assert re.findall(r"^(\w+) .*FLOP/s +error \d\.\de-1[4-7]$", output, re.MULTILINE) == [
+        "matmul",
+        "solve_triangular",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--config", "none.yaml"], "none.yaml: cannot be read"), (["--size", "0"], "--size")],
+)
+def test_bad_input_is_one_line_and_status_2(arguments, message):
+    result = CliRunner().invoke(main, ["demo", *arguments])
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
+
+
+def test_the_demo_fails_on_a_wrong_result(monkeypatch, tmp_path):
+    (tmp_path / "one.yaml").write_text("{backend: cpu, workers: 1}")
+    right = _demo.matmul
+    monkeypatch.setattr(_demo, "matmul", lambda a, b: right(b, a))
+    result = CliRunner().invoke(main, ["demo", "--size", "50", "--config", tmp_path / "one.yaml"])
+    assert result.exit_code == 1
+    assert "matmul gave a wrong result" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["matmul", "tall_product", "solve_triangular", "narrow_solve"])
+def test_graph_programs(name, repository, tmp_path):
+    pytest.importorskip("matplotlib")
+    run(sys.executable, repository / "graphs" / f"{name}.py", "--workers", "2", cwd=tmp_path)
+    assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_example_in_the_readme(repository, tmp_path):
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (repository / "README.md").read_text(), re.DOTALL
+    )
+    (tmp_path / "example.py").write_text(example)
+    assert run(sys.executable, tmp_path / "example.py", cwd=repository) == "True\n"
