@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch, Patch
 
 from graphmgpu.runtime._placement import place_of
-from graphmgpu.runtime._tasks import constant
 
 _COLOURS = colormaps["Set2"]
 
@@ -26,13 +25,12 @@ def arguments(description: str | None, picture: str) -> argparse.Namespace:
 
 
 def draw(title: str, result: da.Array, names: dict[str, da.Array], path: Path) -> None:
-    """`names` labels the tiles of the operands and of the result."""
+    """`names` labels the tiles of the result, and of the operands that are to be shown."""
     graph = dict(result.__dask_optimize__(result.dask, result.__dask_keys__()))
     owners = {key: place.owner for key, task in graph.items() if (place := place_of(task))}
-    # Tasks that only carry a small NumPy array are left out.
-    shown = {key for key in owners if graph[key].func.function is not constant}
-    inputs = {key: graph[key].dependencies & shown for key in shown}
     labels = {array.name: name for name, array in names.items()}
+    shown = {key: label for key in owners if (label := _label(key, labels))}
+    inputs = {key: graph[key].dependencies & shown.keys() for key in shown}
     positions = _layout(inputs)
 
     columns = 1 + max(x for x, _ in positions.values())
@@ -50,7 +48,7 @@ def draw(title: str, result: da.Array, names: dict[str, da.Array], path: Path) -
             }
             axes.add_patch(FancyArrowPatch(positions[source], (x, y), **style))
         box = {"boxstyle": "round", "facecolor": _COLOURS(owners[key] % 8), "edgecolor": "white"}
-        axes.text(x, y, _label(key, labels), ha="center", va="center", bbox=box, fontsize=9)
+        axes.text(x, y, shown[key], ha="center", va="center", bbox=box, fontsize=9)
     ranks = sorted(set(owners.values()))
     legend = [Patch(color=_COLOURS(rank % 8), label=f"worker {rank}") for rank in ranks]
     figure.legend(handles=legend, loc="outside lower center", ncols=len(ranks), frameon=False)
@@ -60,12 +58,14 @@ def draw(title: str, result: da.Array, names: dict[str, da.Array], path: Path) -
     print(f"{len(shown)} tasks drawn in {path}")
 
 
-def _label(key: Key, labels: dict[str, str]) -> str:
+def _label(key: Key, labels: dict[str, str]) -> str | None:
     assert isinstance(key, tuple)
     name, *index = key
     if name in labels:
         return f"{labels[name]}{index}"
-    return f"sum{index[:-1]}" if "-sum-" in str(name) else "zeros?"
+    if "-sum-" in str(name):
+        return f"sum{index[:-1]}"
+    return "zeros?" if "-scan-" in str(name) else None
 
 
 def _layout(inputs: dict[Key, set[Key]]) -> dict[Key, tuple[int, float]]:

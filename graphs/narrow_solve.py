@@ -14,4 +14,4 @@ if __name__ == "__main__":
         l_tiles = gm.to_device(lower, tile=256)
         x = gm.solve_triangular(l_tiles, b, lower=True, tile=256)
         np.testing.assert_allclose(lower @ gm.to_numpy(x), b, atol=1e-12)
-    draw("narrow solve: L stays", x, {"L": l_tiles, "x": x}, options.output)
+    draw("narrow solve: L stays", x, {"x": x}, options.output)

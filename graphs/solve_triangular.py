@@ -14,4 +14,4 @@ if __name__ == "__main__":
         l_tiles, b_tiles = gm.to_device(lower, tile=256), gm.to_device(b, tile=256)
         x = gm.solve_triangular(l_tiles, b_tiles, lower=True, tile=256)
         np.testing.assert_allclose(lower @ gm.to_numpy(x), b, atol=1e-12)
-    draw("solve_triangular: X stays", x, {"L": l_tiles, "B": b_tiles, "X": x}, options.output)
+    draw("solve_triangular: X stays", x, {"X": x}, options.output)

@@ -31,6 +31,7 @@ def read(tmp_path):
         TEXT.replace("6 GiB", "6gib").replace("25%", "0.25"),
         TEXT.replace("6 GiB", "6442450944").replace("off", "'off'"),
         TEXT + "workers:\n",
+        TEXT.replace("cpu", "CPU") + "workers: '2'\n",
     ],
 )
 def test_yaml_as_people_save_it(read, content):
@@ -58,7 +59,7 @@ def test_the_shipped_files_are_valid(repository):
         ("3: 4", "unknown key '3'"),
         ("backend: gpu", "backend: should be 'auto', 'cuda' or 'cpu', not 'gpu'"),
         ("workers: 0", "workers: should be greater"),
-        ("workers: yes", "workers: should be a valid integer"),
+        ("workers: yes", "workers: write a number"),
         ("devices: []", "devices: the list is empty"),
         ("devices: [-1]", "'-1' is no device"),
         ("memory: 6GB", "memory: write its keys"),

@@ -1,5 +1,6 @@
 """Start the scheduler and the workers of one host, all on loopback."""
 
+import multiprocessing
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,9 @@ _BLAS_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 def launch(seats: Sequence[Seat], dashboard: str | None) -> LocalCluster:
     """Workers are named by their positions in `seats`."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        # This is a worker importing the user's script. Going on would hang it, and its parent.
+        raise SystemExit('create gm.Cluster under `if __name__ == "__main__":` in your script')
     options = {
         "n_workers": len(seats),
         "memory_limit": seats[0].host_limit,

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
 from dask.utils import parse_bytes
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
 from graphmgpu.plan._machine import DEFAULT_SHARE
 
@@ -49,6 +49,16 @@ def _amount(value: object) -> Amount:
     raise ValueError(remedy)
 
 
+def _lower_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"write a number, not {value}")
+    return value
+
+
 def _devices(value: object) -> tuple[str, ...] | None:
     if value == "all":
         return None
@@ -87,9 +97,9 @@ class Memory(_Section):
 
 
 class Settings(_Section):
-    backend: Literal["auto", "cuda", "cpu"] = "auto"
+    backend: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_lower_case)] = "auto"
     devices: Annotated[tuple[str, ...] | None, PlainValidator(_devices)] = None
-    workers: Annotated[int, Field(ge=1, strict=True)] | None = None
+    workers: Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)] | None = None
     memory: Memory = Memory()
     dashboard: Annotated[str | None, PlainValidator(_dashboard)] = DEFAULT_DASHBOARD
 
