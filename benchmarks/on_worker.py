@@ -24,6 +24,7 @@ def prepare(case: Case) -> None:
         _arrays["a"] /= case.n
         _arrays["a"] = cupy.tril(_arrays["a"])
         cupy.fill_diagonal(_arrays["a"], 1)
+    trim()  # or a small result would pin the large block that it is cut from
     _arrays["out"] = cupy.empty(case.result_shape, dtype)
 
 

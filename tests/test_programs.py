@@ -34,7 +34,7 @@ def test_the_demo_runs_when_installed_elsewhere(source, repository, tmp_path):
             cwd=repository,
         )
         (package,) = tmp_path.glob("*.whl")
-    elif (repository / ".git").exists():
+    elif subprocess.run(["git", "rev-parse", "HEAD"], cwd=repository).returncode == 0:
         package = f"git+{repository.as_uri()}"
     else:
         pytest.skip("needs a git checkout")
@@ -43,9 +43,8 @@ def test_the_demo_runs_when_installed_elsewhere(source, repository, tmp_path):
     run(*pip, "--target", site, package, cwd=tmp_path)
     assert len(list(site.glob("graphmgpu/backends/_cuda/*.cu"))) == 2
 
-    output = run(
-        site / "bin/graphmgpu", "demo", "--size", "600", cwd=tmp_path, PYTHONPATH=str(site)
-    )
+    path = os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
+    output = run(site / "bin/graphmgpu", "demo", "--size", "600", cwd=tmp_path, PYTHONPATH=path)
     assert re.match(r"\d+ workers? on .*n = 600", output)
     assert re.findall(r"^(\w+) .*FLOP/s +error \d\.\de-1[4-7]$", output, re.MULTILINE) == [
         "matmul",

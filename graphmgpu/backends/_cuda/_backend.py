@@ -21,7 +21,8 @@ from graphmgpu.backends._substitution import solve_by_halves
 from graphmgpu.plan._machine import GPU_LANES
 from graphmgpu.plan._tiling import even
 
-# On Hopper, cuBLAS takes a large product about 3% faster in blocks of this side than in one call.
+# On Hopper, cuBLAS takes a large float64 product faster in blocks of this side than in one call.
+# For float32 it is the other way round.
 _FASTEST_SIDE = 8192
 
 
@@ -83,11 +84,10 @@ class CudaStream:
         exact = c.dtype.kind in "biu"
         with self._raw:
             if c.ndim == 2 and not exact:
-                for rows, columns, inner in product(*_cuts(*c.shape, a.shape[1])):
-                    scale = 1 if inner.start else beta
-                    self._blas.gemm(
-                        alpha, a[rows, inner], b[inner, columns], scale, c[rows, columns]
-                    )
+                if c.dtype == np.float64 and min(*c.shape, len(b)) >= _FASTEST_SIDE // 2:
+                    self._gemm_in_blocks(alpha, a, b, beta, c)
+                else:
+                    self._blas.gemm(alpha, a, b, beta, c)
                 return
             # Kernels take one stack axis. They get the longest; a loop takes the others.
             stack = c.shape[:-2] or (1,)
@@ -99,6 +99,12 @@ class CudaStream:
             kernel = _kernels.exact_gemm if exact else self._blas.gemm
             for index in np.ndindex(c.shape[:-3]):
                 kernel(alpha, a[index], b[index], beta, c[index])
+
+    def _gemm_in_blocks(self, alpha: Scalar, a: Tile, b: Tile, beta: Scalar, c: Tile) -> None:
+        cuts = (starmap(slice, pairwise(even(n, _FASTEST_SIDE))) for n in (*c.shape, len(b)))
+        for rows, columns, inner in product(*cuts):
+            scale = 1 if inner.start else beta
+            self._blas.gemm(alpha, a[rows, inner], b[inner, columns], scale, c[rows, columns])
 
     def trsm(self, a: Tile, x: Tile, lower: bool, unit: bool) -> None:
         with self._raw:
@@ -142,12 +148,6 @@ class CudaBackend(Backend):
             return True
         current.synchronize()
         return False
-
-
-def _cuts(*extents: int) -> list[list[slice]]:
-    """How to cut the axes of a product. Thin products stay whole."""
-    most = _FASTEST_SIDE if min(extents) >= _FASTEST_SIDE // 2 else max(extents)
-    return [list(starmap(slice, pairwise(even(extent, most)))) for extent in extents]
 
 
 def _is_here(array: Tile) -> bool:
