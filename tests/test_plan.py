@@ -140,6 +140,11 @@ def test_a_large_matrix_stays_and_the_vector_moves(workers, transposed):
     assert all(owner[i, i] == scan.owner for scan in solve.scans for i in scan.steps)
 
 
+def test_many_columns_need_no_look_ahead():
+    plan = plan_solve(matrix(64, 64), matrix(64, 72), False, True, 8, gpus(2), 8)
+    assert len(plan.runs) == 8 * 9
+
+
 def test_only_one_step_of_each_row_is_on_the_critical_path():
     plan = plan_solve(matrix(64, 64), matrix(64, 16), False, True, 8, gpus(4), 8)
     order = defaultdict(list)

@@ -84,6 +84,11 @@ def test_narrow_solve_over_several_default_tiles(where, lower, side):
     assert_matches(gm.solve_triangular(a, b, lower=lower, side=side), expected)
 
 
+def test_many_columns(where):
+    a, b = triangle(12), random((12, 70))
+    assert_matches(gm.solve_triangular(a, b, tile=4), reference(a, b))
+
+
 def test_trans_by_number_and_integer_operands(where):
     a, b = [[2, 0], [1, 2]], [1, 1]
     assert_matches(gm.solve_triangular(a, b, lower=True), np.array([0.5, 0.25]))

@@ -19,6 +19,7 @@ from graphmgpu.plan._tiling import Layout, Tiler, counts, widest
 
 #: The triangle stays, and the right-hand side travels, once its order is this many widths.
 _NARROW = 8
+_FEW_COLUMNS = 4  # of tiles, per worker
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,15 @@ def plan_solve(
         # Too few columns to keep everyone busy: short panels let later rows start early.
         length = min(length, max(2, Ownership.of((height, breadth), workers).rows))
 
+    # Look-ahead fills a worker's waits. A lone worker has none, and many columns fill them anyway.
+    look_ahead = workers > 1 and (narrow or breadth <= _FEW_COLUMNS * workers)
+
     def runs_of(position: int, j: int) -> list[Run]:
         i = sweep[position]
         owner = t_owner(i, i) if narrow else x_owner(i, j)
         # Look-ahead: only the step with the row solved last is on the critical path. The others
         # get tasks of their own, which run while that row is still being solved elsewhere.
-        early = position if workers == 1 else max(0, position - 1)
+        early = max(0, position - 1) if look_ahead else position
         panels = []
         for steps in sweep[:early], sweep[early:position]:
             if narrow:
