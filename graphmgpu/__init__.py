@@ -3,8 +3,10 @@
 The names in ``__all__`` are the public interface. Everything else may change.
 """
 
-from graphmgpu.api._data import to_device, to_numpy
+from graphmgpu.api._batches import map_batches
+from graphmgpu.api._data import host_empty, to_device, to_numpy
 from graphmgpu.api._dense import gemm, matmul, solve_triangular
+from graphmgpu.api._topology import topology
 from graphmgpu.cluster._cluster import Cluster
 from graphmgpu.cluster._settings import ConfigError
 
@@ -12,8 +14,11 @@ __all__ = [
     "Cluster",
     "ConfigError",
     "gemm",
+    "host_empty",
+    "map_batches",
     "matmul",
     "solve_triangular",
     "to_device",
     "to_numpy",
+    "topology",
 ]

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from graphmgpu import _demo
+from graphmgpu.api import _topology
 from graphmgpu.cluster._cluster import Cluster
 from graphmgpu.cluster._settings import ConfigError
 
@@ -36,8 +37,21 @@ def main() -> None:
     """Blocked matmul and triangular solves on GPUs, as dask task graphs."""
 
 
+_config = click.option(
+    "--config", metavar="FILE", help="Cluster settings in YAML. Default: every GPU."
+)
+
+
 @main.command()
-@click.option("--config", metavar="FILE", help="Cluster settings in YAML. Default: every GPU.")
+@_config
+def topology(config: str | None) -> None:
+    """Show the devices, and each route between workers with its reason and measured rate."""
+    with Cluster(config):
+        click.echo(_topology.topology())
+
+
+@main.command()
+@_config
 @click.option(
     "--size",
     metavar="N",

@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster, wait
 from helpers import assert_matches, eventually, random, triangle
 
 import graphmgpu as gm
-from graphmgpu.runtime import _shared
+from graphmgpu.runtime import _probe
 
 A, B = triangle(400), random((400, 400))
 X = np.linalg.solve(np.tril(A), A @ B)
@@ -77,7 +77,7 @@ def test_the_users_own_cluster_as_it_grows(processes):
 
 
 def test_workers_that_cannot_map_our_memory(monkeypatch, tmp_path):
-    monkeypatch.setattr(_shared.Probe, "challenge", lambda self: (None, "another host"))
+    monkeypatch.setattr(_probe.Probe, "challenge", lambda self: (None, "another host"))
     np.save(tmp_path / "a.npy", A)
     with gm.Cluster({"backend": "cpu", "workers": 2, "dashboard": "off"}):
         lazy = gm.matmul(np.load(tmp_path / "a.npy", mmap_mode="r"), B, tile=200)

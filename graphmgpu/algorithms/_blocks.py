@@ -2,16 +2,23 @@
 
 import operator
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, product
 from math import prod
 
+from dask.typing import Key
+
+from graphmgpu.algorithms._crossings import Crossings, Stored
 from graphmgpu.algorithms._graph import Graph, Index
 from graphmgpu.algorithms._operand import Chunked, InPlace, Operand
-from graphmgpu.plan._tiling import Edges
+from graphmgpu.plan._machine import Machine
+from graphmgpu.plan._tiling import Edges, widest
 from graphmgpu.runtime._placement import List, Task, TaskRef
 from graphmgpu.runtime._tasks import constant
 from graphmgpu.runtime._window import Box, Recipe, Window
+
+#: While all of them fit, smaller blocks are not worth a task that brings them.
+_BROUGHT_FROM_BYTES = 2**20
 
 
 class Blocks:
@@ -20,28 +27,49 @@ class Blocks:
     """
 
     def __init__(
-        self, graph: Graph, label: str, operand: Operand, edges: Sequence[Edges], workers: int
+        self,
+        graph: Graph,
+        label: str,
+        operand: Operand,
+        edges: Sequence[Edges],
+        machine: Machine,
+        crossings: Crossings | None = None,
+        owner_of: Callable[..., int] | None = None,
     ) -> None:
+        """`owner_of` says who has each chunk. By default, that is where `to_device` puts it."""
         graph.reads(operand)
         self._graph = graph
         self._label = label
         self._operand = operand
-        self._workers = workers
+        self._cuts_chunks = machine.workers > 1 and operand.held_itemsize > 0
         # An axis of length 1 is broadcast: every tile along it is the same one.
         self._edges = [(0, 1) if n == 1 else e for n, e in zip(operand.shape, edges, strict=True)]
-        self._made: dict[Index, Task] = {}
-        self._panels: dict[tuple[Index, Sequence[int], Index], Task] = {}
+        self._parts: dict[Index, tuple[Recipe, list[Stored]]] = {}
+        self._made: dict[tuple[Index, tuple[Key, ...]], Task] = {}
+        self._panels: dict[object, Task] = {}
         chunks = operand.data.chunks if isinstance(operand.data, Chunked) else ()
         self._chunk_edges = [tuple(accumulate(extents, initial=0)) for extents in chunks]
 
+        size = prod(map(widest, self._edges)) * operand.held_itemsize
+        brought = crossings and size and (crossings.tight or size >= _BROUGHT_FROM_BYTES)
+        self._crossings = crossings if brought and machine.workers > 1 else None
+        padding = max(0, 2 - len(chunks))
+        ownership = machine.ownership((*map(len, chunks), *(1,) * padding))
+        self._owner_of = owner_of or (lambda *chunk: ownership.owner(*chunk, *(0,) * padding))
+
     def __call__(self, index: Index, reader: int) -> Task:
         """The argument that gives a task this block. Its first reader holds embedded data."""
-        window = self._made.get(index)
-        if window is None:
+        if index not in self._parts:
             own = tuple(at if len(e) > 2 else 0 for at, e in zip(index, self._edges, strict=True))
-            window = self._made.get(own) or self._window(own, reader)
-            self._made[index] = self._made[own] = window
-        return window
+            self._parts[index] = self._parts[own] = self._parts.get(own) or self._find(own, reader)
+        recipe, tiles = self._parts[index]
+        crossings = self._crossings
+        keys = tuple([crossings.bring(tile, reader) if crossings else tile.key for tile in tiles])
+        if (index, keys) not in self._made:
+            data = self._operand.data
+            arrays = [data.source] if isinstance(data, InPlace) else map(TaskRef, keys)
+            self._made[index, keys] = Task(None, Window, recipe, *arrays)
+        return self._made[index, keys]
 
     def row(self, index: Index, steps: Sequence[int], reader: int) -> Task:
         """The blocks (*index, k) for k in `steps`, as a list."""
@@ -53,29 +81,36 @@ class Blocks:
 
     def _panel(self, before: Index, steps: Sequence[int], after: Index, reader: int) -> Task:
         # Tasks share their panels, so that building a graph does not cost one step per product.
-        key = before, steps, after
+        crossings = self._crossings
+        if crossings and crossings.tight:
+            blocks = [self((*before, k, *after), reader) for k in steps]
+            key: object = tuple(map(id, blocks))
+            if key not in self._panels:
+                self._panels[key] = List(*blocks)
+            return self._panels[key]
+        key = before, steps, after, crossings and reader
         if key not in self._panels:
             self._panels[key] = List(*[self((*before, k, *after), reader) for k in steps])
         return self._panels[key]
 
-    def _window(self, index: Index, reader: int) -> Task:
+    def _find(self, index: Index, reader: int) -> tuple[Recipe, list[Stored]]:
         data, axes = self._operand.data, self._operand.axes
         shown = [axes.index(axis) for axis in range(len(self._operand.stored_shape))]
         box = tuple(slice(*self._edges[at][index[at] : index[at] + 2]) for at in shown)
         shape = _shape(box)
         origin = (0,) * len(shape)
         if isinstance(data, InPlace):
-            return Task(None, Window, Recipe(shape, ((origin, box),), axes), data.source)
+            return Recipe(shape, ((origin, box),), axes), []
         if isinstance(data, Chunked):
             pieces = [
                 self._piece(data, index, overlaps)
                 for overlaps in product(*map(self._overlaps, range(len(box)), box))
             ]
             parts = tuple((at, part) for at, part, _ in pieces)
-            return Task(None, Window, Recipe(shape, parts, axes), *(ref for _, _, ref in pieces))
-        key = self._graph.key(self._label, *index)
-        ref = self._graph.add(key, reader, constant, data.array[(*box, ...)])
-        return Task(None, Window, Recipe(shape, ((origin, _whole(shape)),), axes), ref)
+            return Recipe(shape, parts, axes), [tile for _, _, tile in pieces]
+        key, block = self._graph.key(self._label, *index), data.array[(*box, ...)]
+        self._graph.add(key, reader, constant, block)
+        return Recipe(shape, ((origin, _whole(shape)),), axes), [Stored(key, block.nbytes, reader)]
 
     def _overlaps(self, axis: int, span: slice) -> list[tuple[int, int, slice]]:
         """For each chunk that a span meets: its number, its place in the span, and the overlap."""
@@ -89,16 +124,18 @@ class Blocks:
 
     def _piece(
         self, data: Chunked, index: Index, overlaps: Sequence[tuple[int, int, slice]]
-    ) -> tuple[Index, Box, TaskRef]:
+    ) -> tuple[Index, Box, Stored]:
         chunk, origin, part = zip(*overlaps, strict=True) if overlaps else ((), (), ())
-        ref, shape = TaskRef((data.name, *chunk)), _shape(part)
-        whole = prod(extents[at] for extents, at in zip(data.chunks, chunk, strict=True))
-        if self._workers > 1 and 2 * prod(shape) <= whole:
+        key: Key = (data.name, *chunk)
+        shape = _shape(part)
+        entries = prod(extents[at] for extents, at in zip(data.chunks, chunk, strict=True))
+        if self._cuts_chunks and 2 * prod(shape) <= entries:
             # Cut where the chunk is, so that only this part travels.
-            key = self._graph.key(f"{self._label}-part", *index, *chunk)
-            ref = self._graph.add_unplaced(key, operator.getitem, ref, part)
-            part = _whole(shape)
-        return origin, part, ref
+            whole, key = TaskRef(key), self._graph.key(f"{self._label}-part", *index, *chunk)
+            self._graph.add_unplaced(key, operator.getitem, whole, part)
+            part, entries = _whole(shape), prod(shape)
+        size = entries * self._operand.dtype.itemsize
+        return origin, part, Stored(key, size, self._owner_of(*chunk))
 
 
 def _shape(box: Box) -> Index:

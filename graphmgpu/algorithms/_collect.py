@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -11,45 +12,85 @@ from dask.array.core import slices_from_chunks
 from dask.base import get_scheduler
 from dask.highlevelgraph import HighLevelGraph
 from dask.local import get_sync
-from distributed import Client, as_completed, futures_of
+from distributed import Client, as_completed, futures_of, wait
 
+from graphmgpu.algorithms._graph import rebuilt_into, shared_inputs
+from graphmgpu.backends import _host
 from graphmgpu.backends._base import HostArray
-from graphmgpu.runtime._mapped import file_behind
+from graphmgpu.runtime._mapped import MappedArray, file_behind
 from graphmgpu.runtime._placement import Task, TaskRef
-from graphmgpu.runtime._shared import SharedArray, has_descriptors_to_spare
+from graphmgpu.runtime._shared import (
+    SHARE_FROM_BYTES,
+    Holder,
+    SharedArray,
+    shared_pool,
+    try_sharing,
+)
 from graphmgpu.runtime._site import current_client, site_of
-from graphmgpu.runtime._tasks import store_tile, to_host
+from graphmgpu.runtime._tasks import store_tile, to_host, to_shared
 from graphmgpu.runtime._window import Box
+from graphmgpu.runtime._worker import until_written
 
-#: Below this, a result is not worth the descriptor that shared memory costs while it lives.
-_SHARE_FROM_BYTES = 2**24
+#: Below this, a result is not worth the descriptors that shared memory costs while it lives.
+_KEPT_SHARED_FROM_BYTES = 2**24
 
 
 def collect(x: da.Array, out: HostArray | None) -> HostArray:
-    """Workers write each tile where it belongs, if they can reach that memory, and then drop it.
-    Otherwise the client fetches each tile as it is finished.
+    """Workers write each tile where it belongs, if they can reach that memory. Otherwise they
+    write to shared memory that this process copies, or this process fetches each tile.
     """
     client = current_client() or next((future.client for future in futures_of(x)), None)
-    if client is None:
-        out = np.empty(x.shape, x.dtype) if out is None else out
-        # Other processes would write into their own copy of `out`.
-        scheduler = "sync" if get_scheduler() is get_sync else "threads"
-        _compute(_writes(x, out), scheduler)
-        return out
-
-    if site_of(client).shares_memory:
-        if out is not None and (file := file_behind(out, writable=True)):
-            _compute(_writes(x, file), client)
+    in_place = None if out is None else SharedArray.behind(out)
+    if out is not None and in_place:
+        if futures := futures_of(x):
+            wait(futures)  # their tasks may still be reading `out`
+        if in_place.mapped.inode in shared_inputs(x):
+            _host.copy(out, collect(x, None))
             return out
-        worth_sharing = x.nbytes >= _SHARE_FROM_BYTES and not x.dtype.hasobject
-        if out is None and worth_sharing and has_descriptors_to_spare():
-            shared = SharedArray(tuple(map(int, x.shape)), x.dtype)
-            _compute(_writes(x, shared.mapped), client)
-            return shared[...]
+    if client is None:
+        return _collect_here(x, out)
 
-    out = np.empty(x.shape, x.dtype) if out is None else out
-    _fetch(client, x, out)
+    shape, size = tuple(map(int, x.shape)), 0 if x.dtype.hasobject else x.nbytes
+    shares_memory = site_of(client).shares_memory
+    if shares_memory and out is not None:
+        target = in_place.mapped if in_place else file_behind(out, writable=True)
+        if target:
+            _write(x, target, client, in_place)
+            return out
+    if shares_memory and size >= SHARE_FROM_BYTES:
+        kept = out is None and size >= _KEPT_SHARED_FROM_BYTES
+        if (kept or size <= shared_pool.limit) and (shared := try_sharing(shape, x.dtype)):
+            _write(x, shared.mapped, client, shared)
+            if kept:
+                return shared.array()
+            out = np.empty(shape, x.dtype) if out is None else out
+            _host.copy(out, shared.array())
+            return out
+    out = np.empty(shape, x.dtype) if out is None else out
+    _fetch(client, x, out, to_shared if shares_memory and size else to_host)
     return out
+
+
+def _collect_here(x: da.Array, out: HostArray | None) -> HostArray:
+    if out is None:
+        pinnable = site_of(None).machine.cuda and not x.dtype.hasobject
+        out = (_host.pinnable_empty if pinnable else np.empty)(tuple(map(int, x.shape)), x.dtype)
+    # Other processes would write into their own copy of `out`.
+    _compute(_writes(x, out), "sync" if get_scheduler() is get_sync else "threads")
+    return out
+
+
+def _write(x: da.Array, target: MappedArray, client: Client, memory: SharedArray | None) -> None:
+    writes = _writes(x, target)
+    try:
+        _compute(writes, client)
+    except BaseException:
+        # dask lets the tasks that have started run on, and they write to the caller's memory.
+        if memory:
+            memory.abandon()
+        with suppress(Exception):
+            client.run(until_written, writes.name, on_error="ignore")
+        raise
 
 
 def _per_tile(x: da.Array, function: Callable[..., Any], extra: Callable[[Box], Any]) -> da.Array:
@@ -66,8 +107,11 @@ def _boxes(x: da.Array) -> dict[tuple[int, ...], Box]:
     return dict(zip(product(*map(range, x.numblocks)), slices_from_chunks(x.chunks), strict=True))
 
 
-def _writes(x: da.Array, target: Any) -> da.Array:
-    return _per_tile(x, store_tile, lambda box: (target, box))
+def _writes(x: da.Array, target: HostArray | MappedArray) -> da.Array:
+    """An operation of ours downloads straight into the target. Other tiles are copied there."""
+    plain = isinstance(target, MappedArray) or type(target) in (np.ndarray, np.memmap)
+    direct = rebuilt_into(x, target) if plain and target.dtype == x.dtype else None
+    return _per_tile(x, store_tile, lambda box: (target, box)) if direct is None else direct
 
 
 def _compute(writes: da.Array, scheduler: Client | str) -> None:
@@ -76,13 +120,15 @@ def _compute(writes: da.Array, scheduler: Client | str) -> None:
     get_scheduler(scheduler=scheduler)(writes.__dask_optimize__(writes.dask, keys), keys)
 
 
-def _fetch(client: Client, x: da.Array, out: HostArray) -> None:
+def _fetch(client: Client, x: da.Array, out: HostArray, packed: Callable[..., Any]) -> None:
     boxes = _boxes(x)
     # Nothing else refers to these futures, so a worker lets go of each tile once it is stored.
-    finished = as_completed(futures_of(client.persist(_per_tile(x, to_host, lambda _: ()))))
+    finished = as_completed(futures_of(client.persist(_per_tile(x, packed, lambda _: ()))))
     try:
         for future in finished:
-            store_tile(future.result(), out, boxes[future.key[1:]])
+            tile = future.result()
+            tile = tile[...] if isinstance(tile, Holder | MappedArray) else tile
+            store_tile(tile, out, boxes[future.key[1:]])
             future.release()
     finally:
         finished.clear()

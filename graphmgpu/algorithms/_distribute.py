@@ -15,7 +15,7 @@ def distribute(x: Operand, machine: Machine, tile: int | None) -> da.Array:
     plan = plan_distribution(stack.layout, x.dtype.itemsize, machine, tile)
     machine.require(plan.working_bytes)
     graph = Graph("to-device", plan.edges, range(x.ndim))
-    block = Blocks(graph, "x", stack, plan.edges, machine.workers)
+    block = Blocks(graph, "x", stack, plan.edges, machine)
     same_chunks = (
         isinstance(x.data, Chunked) and x.data.chunks == graph.chunks and 0 not in x.shape
     ) and not stack.layout.transposed

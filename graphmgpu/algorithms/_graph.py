@@ -3,7 +3,8 @@
 import operator
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial, wraps
+from typing import Any, ParamSpec
 
 import dask
 import dask.array as da
@@ -17,29 +18,77 @@ from graphmgpu.backends._base import DType
 from graphmgpu.plan._runs import Run
 from graphmgpu.plan._tiling import Edges, sizes
 from graphmgpu.runtime._accumulator import Arithmetic
-from graphmgpu.runtime._placement import List, Placed, PlacedTask, Task, TaskRef
+from graphmgpu.runtime._outlet import Part
+from graphmgpu.runtime._placement import List, Placed, PlacedTask, Task, TaskRef, place_of
 from graphmgpu.runtime._process import cupy_meta
 from graphmgpu.runtime._shared import Holder
 from graphmgpu.runtime._tasks import build_tile
+from graphmgpu.runtime._window import Source
 
+P = ParamSpec("P")
 Index = tuple[int, ...]
 #: No diagonal blocks to search for zeros, and no findings of other tasks.
 NO_CHECKS = ((), ())
 
 
+class _Layer(MaterializedLayer):
+    #: Builds the same operation with a sink.
+    rebuild: Callable[..., da.Array] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MaterializedLayer, (self.mapping, self.annotations, self.collection_annotations)
+
+
+def writable(build: Callable[P, da.Array]) -> Callable[P, da.Array]:
+    """For operations that take a `sink`. If their tiles are NumPy's, `rebuilt_into` can use it."""
+
+    @wraps(build)
+    def building(*arguments: P.args, **keywords: P.kwargs) -> da.Array:
+        array = build(*arguments, **keywords)
+        if not isinstance(array, DeviceArray):
+            array.dask.layers[array.name].rebuild = partial(build, *arguments, **keywords)
+        return array
+
+    return building
+
+
+def rebuilt_into(x: da.Array, sink: Source) -> da.Array | None:
+    """Tasks that write `x` to a host array, if it is the plain result of such an operation."""
+    layer = x.dask.layers.get(x.name)
+    if not isinstance(layer, _Layer) or layer.rebuild is None or layer.annotations:
+        return None
+    return layer.rebuild(sink=sink)
+
+
+def shared_inputs(x: da.Array) -> set[int]:
+    """The inodes of the shared memory that computing `x` may read."""
+    layers = (layer for layer in x.dask.layers.values() if layer.is_materialized())
+    places = (place_of(task) for layer in layers for task in layer.values())
+    return {holder.mapped.inode for place in places if place for holder in place.shared}
+
+
 class Graph:
     """`edges` cut the result as a stack of matrices. `axes` lists those that the caller sees,
-    in the caller's order; the others have length 1.
+    in the caller's order; the others have length 1. With a `sink`, tasks write their tiles to that
+    host array and return their places in it.
     """
 
-    def __init__(self, operation: str, edges: Sequence[Edges], axes: Sequence[int]) -> None:
+    def __init__(
+        self,
+        operation: str,
+        edges: Sequence[Edges],
+        axes: Sequence[int],
+        sink: Source | None = None,
+    ) -> None:
         # Operands can change in place between calls, so no name is ever used twice.
         self._token = uuid.uuid4().hex
         self._operation = operation
         self.name = f"{operation}-{self._token}"
         self.chunks = tuple(sizes(edges[axis]) for axis in axes)
         self._sizes = [sizes(axis) for axis in edges]
+        self._edges = edges
         self._axes = axes
+        self._sink = sink
         self._tasks: dict[Key, Task] = {}
         self._arrays: list[Any] = []
         self._shared: tuple[Holder, ...] = ()
@@ -55,6 +104,12 @@ class Graph:
         shape = tuple(map(operator.getitem, self._sizes, tile))
         return shape, tuple(shape[axis] for axis in self._axes)
 
+    def sink_of(self, tile: Index) -> Part | None:
+        if self._sink is None:
+            return None
+        spans = (self._edges[axis][tile[axis] : tile[axis] + 2] for axis in self._axes)
+        return Part(self._sink, tuple(slice(*span) for span in spans))
+
     def add(
         self,
         key: Key,
@@ -62,9 +117,11 @@ class Graph:
         function: Callable[..., Any],
         *arguments: Any,
         turn: float | None = None,
+        clerical: bool = False,
     ) -> TaskRef:
         """A task for the worker of rank `owner`. Those with an earlier `turn` have priority."""
-        place = Placed(function, owner, None if turn is None else (self.name, turn), self._shared)
+        order = None if turn is None else (self.name, turn)
+        place = Placed(function, owner, order, self._shared, clerical)
         self._tasks[key] = PlacedTask(key, place, *arguments)
         return TaskRef(key)
 
@@ -81,7 +138,7 @@ class Graph:
         stages: Sequence[Task],
         checks: tuple[object, object] = NO_CHECKS,
         turn: float | None = None,
-    ) -> None:
+    ) -> TaskRef:
         shape, final_shape = self.shapes(run.tile)
         key = self.tile_key(run.tile) if run.final else self.key("sum", *run.tile, run.part)
         sums = [TaskRef(self.key("sum", *run.tile, part)) for part in run.sums]
@@ -89,10 +146,11 @@ class Graph:
             how,
             shape,
             final_shape if run.final else None,
+            self.sink_of(run.tile) if run.final else None,
             seed,
             List(*sums) if sums else (),
         )
-        self.add(key, run.owner, build_tile, *arguments, *checks, *stages, turn=turn)
+        return self.add(key, run.owner, build_tile, *arguments, *checks, *stages, turn=turn)
 
     def reads(self, operand: Operand) -> None:
         """Declare an operand, before adding the tasks that use it."""
@@ -107,7 +165,7 @@ class Graph:
                 "graphmgpu builds task graphs, which dask's array.query-planning does not accept; "
                 "turn that setting off before dask.array is imported"
             )
-        layer = MaterializedLayer(self._tasks)
+        layer = _Layer(self._tasks)
         graph = HighLevelGraph.from_collections(self.name, layer, dependencies=self._arrays)
         ndim = len(self.chunks)
         if on_device:

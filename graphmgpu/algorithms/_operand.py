@@ -7,16 +7,15 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from graphmgpu.backends._base import DType, is_cupy
+from graphmgpu.backends import _host
+from graphmgpu.backends._base import DType, HostArray, is_cupy
 from graphmgpu.plan._tiling import Chunks, Layout, even
 from graphmgpu.runtime._mapped import file_behind
 from graphmgpu.runtime._placement import transpose_of
-from graphmgpu.runtime._shared import SharedArray, has_descriptors_to_spare
+from graphmgpu.runtime._shared import SHARE_FROM_BYTES, SharedArray, try_sharing
 from graphmgpu.runtime._site import Site
 from graphmgpu.runtime._window import Axes, Source
 
-#: Below this, an array is cheaper inside the graph than in shared memory.
-_SHARE_FROM_BYTES = 2**20
 _COPY_BYTES = 2**26
 
 
@@ -27,6 +26,7 @@ class Chunked:
     name: str
     chunks: tuple[Chunks, ...]
     array: da.Array | None = None  # whose graph has those tasks, unless ours does
+    written: bool = False  # the results only point to the tiles, in a host array
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +41,7 @@ class Embedded:
     """An array whose blocks travel inside the graph."""
 
     array: Any
+    local: bool = False  # the tasks run in this process, so its blocks are mere views
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +72,15 @@ class Operand:
         return replace(self, axes=(None,) * (ndim - self.ndim) + self.axes)
 
     @property
+    def held_itemsize(self) -> int:
+        """The bytes per entry that a task keeps in its worker's memory."""
+        data = self.data
+        free = (
+            data.written if isinstance(data, Chunked) else isinstance(data, InPlace) or data.local
+        )
+        return 0 if free else self.dtype.itemsize
+
+    @property
     def layout(self) -> Layout:
         data, (rows, columns) = self.data, self.axes[-2:]
         return Layout(
@@ -79,7 +89,7 @@ class Operand:
                 data.chunks[axis] if isinstance(data, Chunked) and axis is not None else None
                 for axis in self.axes
             ),
-            0 if isinstance(data, InPlace) else self.dtype.itemsize,
+            self.held_itemsize,
             self.on_device,
             transposed=rows is not None and columns is not None and rows > columns,
         )
@@ -107,25 +117,29 @@ def _capture(array: Any, dtype: DType, site: Site) -> InPlace | Embedded:
         array = array.get(order="A")  # in the graph, it would give the scheduler a CUDA context
     if site.shares_memory and array.shape and (source := _on_disk(array)) is not None:
         return InPlace(source)
-    size = prod(array.shape) * dtype.itemsize
-    worth_sharing = site.clustered and site.shares_memory and size >= _SHARE_FROM_BYTES
-    if worth_sharing and has_descriptors_to_spare():
-        return InPlace(_shared_copy(array, dtype, size))
+    in_memory = isinstance(array, np.ndarray)
+    if site.shares_memory and in_memory and (shared := SharedArray.behind(array)):
+        return InPlace(shared.freeze())
+    shape = tuple(map(int, array.shape))
+    fortran = in_memory and array.ndim == 2 and array.flags.f_contiguous
+    if prod(shape) * dtype.itemsize >= SHARE_FROM_BYTES:
+        if site.clustered and site.shares_memory and (shared := try_sharing(shape, dtype, fortran)):
+            _copy(shared.array(), array)
+            return InPlace(shared.freeze())
+        if not site.clustered and site.machine.cuda:
+            pinned = _host.pinnable_empty(shape[::-1] if fortran else shape, dtype)
+            return Embedded(_copy(pinned.T if fortran else pinned, array), local=True)
     return Embedded(np.array(array[...], dtype))
 
 
-def _shared_copy(array: Any, dtype: DType, size: int) -> SharedArray:
-    fortran = isinstance(array, np.ndarray) and array.ndim == 2 and array.flags.f_contiguous
-    shared = SharedArray(tuple(array.shape), dtype, fortran)
-    target = shared[...]
+def _copy(target: HostArray, array: Any) -> HostArray:
     if isinstance(array, np.ndarray):
-        target[...] = array
+        _host.copy(target, np.asarray(array))
     else:  # reading makes a temporary, so read a part at a time
-        edges = even(len(target), max(1, _COPY_BYTES * len(target) // size))
+        edges = even(len(target), max(1, _COPY_BYTES * len(target) // target.nbytes))
         for rows in map(slice, edges, edges[1:]):
             target[rows] = array[rows]
-    shared.freeze()
-    return shared
+    return target
 
 
 def _on_disk(array: Any) -> Source | None:

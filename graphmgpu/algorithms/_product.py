@@ -3,7 +3,8 @@
 import dask.array as da
 
 from graphmgpu.algorithms._blocks import Blocks
-from graphmgpu.algorithms._graph import Graph
+from graphmgpu.algorithms._crossings import Crossings
+from graphmgpu.algorithms._graph import Graph, writable
 from graphmgpu.algorithms._operand import Operand
 from graphmgpu.backends._base import DType, Scalar, accumulator_dtype
 from graphmgpu.plan._machine import Machine
@@ -11,8 +12,10 @@ from graphmgpu.plan._product import plan_product
 from graphmgpu.runtime._accumulator import Arithmetic
 from graphmgpu.runtime._placement import Task
 from graphmgpu.runtime._tasks import Stage
+from graphmgpu.runtime._window import Source
 
 
+@writable
 def product(
     name: str,
     a: Operand,
@@ -22,6 +25,8 @@ def product(
     dtype: DType,
     machine: Machine,
     tile: int | None,
+    *,
+    sink: Source | None = None,
 ) -> da.Array:
     on_device = any(x.on_device for x in (a, b, c) if x)
 
@@ -37,17 +42,19 @@ def product(
 
     wide = accumulator_dtype(dtype)
     itemsize = wide.itemsize + (dtype.itemsize if wide != dtype else 0)  # with the rounded copy
-    plan = plan_product(a.layout, b.layout, itemsize, machine, tile)
+    plan = plan_product(a.layout, b.layout, itemsize, machine, tile, bool(c and c.on_device))
     machine.require(plan.working_bytes)
     alpha, beta = scales
-    how = Arithmetic(dtype, on_device, plan.depth, alpha, beta)
+    how = Arithmetic(dtype, on_device, plan.staging, alpha, beta)
 
     *stack, rows, columns = plan.edges
-    graph = Graph(name, plan.edges, [axis for axis in range(ndim) if axis not in hidden])
-    a_block = Blocks(graph, "a", a, (*stack, rows, plan.inner), machine.workers)
-    b_block = Blocks(graph, "b", b, (*stack, plan.inner, columns), machine.workers)
+    graph = Graph(name, plan.edges, [axis for axis in range(ndim) if axis not in hidden], sink)
+    held = sum(x.layout.held_bytes for x in (a, b, c) if x)
+    crossings = Crossings(graph, plan.window_bytes, held)
+    a_block = Blocks(graph, "a", a, (*stack, rows, plan.inner), machine, crossings)
+    b_block = Blocks(graph, "b", b, (*stack, plan.inner, columns), machine, crossings)
     # As in BLAS, a matrix whose factor is zero is not read, so its NaNs do not spread.
-    c_block = Blocks(graph, "c", c, plan.edges, machine.workers) if c and beta != 0 else None
+    c_block = Blocks(graph, "c", c, plan.edges, machine, crossings) if c and beta != 0 else None
 
     for run in plan.runs:
         steps = run.steps if alpha != 0 else ()
@@ -56,5 +63,5 @@ def product(
         rights = b_block.column((*at, j), steps, run.owner)
         stage = Task(None, Stage, slice(0, rows[i + 1] - rows[i]), lefts, rights)
         seed = c_block(run.tile, run.owner) if c_block and run.seeded else None
-        graph.add_run(run, how, seed, [stage])
+        crossings.served(run.owner, graph.add_run(run, how, seed, [stage]))
     return graph.array(dtype, on_device)

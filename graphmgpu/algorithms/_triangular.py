@@ -6,17 +6,20 @@ from typing import Literal
 import dask.array as da
 
 from graphmgpu.algorithms._blocks import Blocks
-from graphmgpu.algorithms._graph import NO_CHECKS, Graph
+from graphmgpu.algorithms._crossings import Crossings
+from graphmgpu.algorithms._graph import NO_CHECKS, Graph, writable
 from graphmgpu.algorithms._operand import Chunked, Operand
 from graphmgpu.backends._base import DType
 from graphmgpu.plan._machine import Machine
 from graphmgpu.plan._runs import Run
 from graphmgpu.plan._triangular import plan_solve
 from graphmgpu.runtime._accumulator import Arithmetic
-from graphmgpu.runtime._placement import List, Task
+from graphmgpu.runtime._placement import List, Task, TaskRef
 from graphmgpu.runtime._tasks import Diagonal, Stage, first_zero
+from graphmgpu.runtime._window import Source
 
 
+@writable
 def solve(
     a: Operand,
     b: Operand,
@@ -27,6 +30,8 @@ def solve(
     dtype: DType,
     machine: Machine,
     tile: int | None,
+    *,
+    sink: Source | None = None,
 ) -> da.Array:
     # Reduce to T X = B with views alone: X op(A) = B is op(A)' X' = B'.
     t, lower = (a.T, not lower) if (trans != "N") != right else (a, lower)
@@ -35,12 +40,13 @@ def solve(
     b = b.with_axis(1) if b.ndim == 1 else b.T if right else b
 
     on_device = a.on_device or b.on_device
-    plan = plan_solve(t.layout, b.layout, transposed, lower, dtype.itemsize, machine, tile)
+    written = sink is not None
+    plan = plan_solve(t.layout, b.layout, transposed, lower, dtype.itemsize, machine, tile, written)
     machine.require(plan.working_bytes)
     how = Arithmetic(
         dtype,
         on_device,
-        plan.depth,
+        plan.staging,
         alpha=-1,
         conjugate=trans == "C" and a.dtype.kind == "c",
         transposed=transposed,
@@ -48,48 +54,62 @@ def solve(
         unit_diagonal=unit_diagonal,
     )
 
-    graph = Graph("solve-triangular", plan.edges, shown)
+    graph = Graph("solve-triangular", plan.edges, shown, sink)
     stored_shape = tuple(b.shape[axis] for axis in shown)
     x_axes = (1, 0) if transposed else (0, 1 if len(shown) == 2 else None)
-    x = Operand(Chunked(graph.name, graph.chunks), stored_shape, dtype, on_device, x_axes)
-    t_block = Blocks(graph, "a", t, (plan.inner, plan.inner), machine.workers)
-    b_block = Blocks(graph, "b", b, plan.edges, machine.workers)
-    x_block = Blocks(graph, "x", x, plan.edges, machine.workers)
-    block_rows = list(map(slice, plan.inner, plan.inner[1:]))
+    solved = Chunked(graph.name, graph.chunks, written=written)
+    x = Operand(solved, stored_shape, dtype, on_device, x_axes)
+    x_owners = {tuple(run.tile[at] for at in shown): run.owner for run in plan.runs if run.final}
+
+    crossings = Crossings(graph, plan.window_bytes, sum(m.layout.held_bytes for m in (t, b, x)))
+    (rows, columns), bands = plan.edges, plan.inner
+    t_block = Blocks(graph, "a", t, (bands, bands), machine, crossings)
+    t_tall = (
+        t_block if rows == bands else Blocks(graph, "a-tall", t, (rows, bands), machine, crossings)
+    )
+    b_block = Blocks(graph, "b", b, plan.edges, machine, crossings)
+    # A narrow solve is bound by the trips to the scheduler, of which a fetch would be one more.
+    x_crossings = None if plan.narrow else crossings
+    x_block = Blocks(
+        graph, "x", x, (bands, columns), machine, x_crossings, lambda *at: x_owners[at]
+    )
 
     def stages(run: Run) -> Iterable[Task]:
-        if plan.whole:
-            # X[i] = T[i, i] \ (B[i] - sum of T[i, k] X[k]), every X[k] being in this task's tile.
-            for position, i in enumerate(plan.sweep):
-                solved = plan.sweep[:position]
-                lefts = t_block.row((i,), solved, run.owner)
-                own_rows = [block_rows[k] for k in solved]
-                yield Task(None, Stage, block_rows[i], lefts, own_rows, t_block((i, i), run.owner))
-            return
-        # The dependency on X[k, j] is all that orders the sweep.
+        """X[i] = T[i, i] \\ (B[i] - sum of T[i, k] X[k]) for each band i of the run's tile."""
         i, j = run.tile
-        lefts = t_block.row((i,), run.steps, run.owner)
+        # First the X[k] of other tasks. The dependency on them is all that orders the sweep.
+        lefts = t_tall.row((i,), run.steps, run.owner)
         rights = x_block.column((j,), run.steps, run.owner)
-        triangle = t_block((i, i), run.owner) if run.final else None
-        height = block_rows[i].stop - block_rows[i].start
-        yield Task(None, Stage, slice(0, height), lefts, rights, triangle)
+        yield Task(None, Stage, slice(0, rows[i + 1] - rows[i]), lefts, rights)
+        own = plan.bands_of(i) if run.final else range(0)
+        spans = [slice(bands[k] - rows[i], bands[k + 1] - rows[i]) for k in own]
+        for position, k in enumerate(own):
+            lefts, triangle = (
+                t_block.row((k,), own[:position], run.owner),
+                t_block((k, k), run.owner),
+            )
+            yield Task(None, Stage, spans[position], lefts, spans[:position], triangle)
 
-    def diagonals(rows: Iterable[int], reader: int) -> Task:
-        return List(*(Task(None, Diagonal, plan.inner[i], t_block((i, i), reader)) for i in rows))
+    def diagonals(steps: Iterable[int], reader: int) -> Task:
+        return List(*(Task(None, Diagonal, bands[i], t_block((i, i), reader)) for i in steps))
+
+    def scan(number: int, owner: int, steps: Iterable[int]) -> TaskRef:
+        arguments = first_zero, on_device, diagonals(steps, owner)
+        return crossings.served(owner, graph.add(graph.key("scan", number), owner, *arguments))
 
     # Every tile depends on the sweep's first row, so that is where a singular matrix is refused.
     # The whole diagonal is searched, so that the row named is the first whichever way we sweep.
-    checks: tuple[object, object] = NO_CHECKS
-    if not unit_diagonal and 0 not in b.shape:
-        scans = [
-            graph.add(graph.key("scan", n), owner, first_zero, on_device, diagonals(rows, owner))
-            for n, (owner, rows) in enumerate(plan.scans)
-        ]
-        checks = ((), List(*scans)) if scans else (diagonals(plan.sweep, 0), ())
+    checked = not unit_diagonal and 0 not in b.shape
+    scans = [scan(number, *panel) for number, panel in enumerate(plan.scans) if checked]
+
+    def checks(run: Run) -> tuple[object, object]:
+        if not checked or plan.sweep[0] not in plan.bands_of(run.tile[0]):
+            return NO_CHECKS
+        return ((), List(*scans)) if scans else (diagonals(plan.sweep, run.owner), ())
 
     for number, run in enumerate(plan.runs):
+        crossings.turn = turn = number / len(plan.runs)
         seed = b_block(run.tile, run.owner) if run.seeded else None
-        first = plan.whole or run.tile[0] == plan.sweep[0]
-        turn = number / len(plan.runs)
-        graph.add_run(run, how, seed, list(stages(run)), checks if first else NO_CHECKS, turn=turn)
+        task = graph.add_run(run, how, seed, list(stages(run)), checks(run), turn=turn)
+        crossings.served(run.owner, task)
     return graph.array(dtype, on_device)

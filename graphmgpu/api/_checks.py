@@ -1,6 +1,7 @@
 """Argument checks. They run at the call, and each message names the remedy."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import dask.array as da
@@ -16,7 +17,7 @@ def array(value: Any, name: str) -> Any:
     """A dense numeric array with a known shape. Nothing is read or copied, except a list."""
     value = array_of_any_dtype(value, name)
     dtype = np.dtype(value.dtype)
-    if dtype.kind not in "biufc" or dtype.char in "gG":
+    if not _is_supported(dtype):
         raise TypeError(
             f"{name} has dtype {dtype}, which is not supported; "
             "convert it with astype to float32, float64, complex64 or complex128"
@@ -55,6 +56,28 @@ def tile(value: object) -> int | None:
     if side < 1:
         raise ValueError(f"tile must be at least 1, or None to have it chosen; got {side}")
     return side
+
+
+def shape(value: Any, name: str) -> tuple[int, ...]:
+    extents = value if isinstance(value, list | tuple) else (value,)
+    if any(isinstance(n, bool) or not isinstance(n, int | np.integer) for n in extents):
+        raise TypeError(f"{name} must be an integer or a tuple of integers; got {value!r}")
+    if any(n < 0 for n in extents):
+        raise ValueError(f"{name} must not have a negative length; got {value!r}")
+    return tuple(map(int, extents))
+
+
+def dtype(value: Any, name: str) -> DType:
+    """One that the devices compute in."""
+    with suppress(TypeError, ValueError):
+        found: DType = np.dtype(value)
+        if _is_supported(found):
+            return found.newbyteorder("=")
+    raise TypeError(f"{name} must be a numeric dtype, such as 'float64'; got {value!r}")
+
+
+def _is_supported(dtype: DType) -> bool:
+    return dtype.kind in "biufc" and dtype.char not in "gG"
 
 
 def flag(value: object, name: str) -> bool:

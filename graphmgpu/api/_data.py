@@ -1,16 +1,55 @@
 """Moving arrays onto the devices and back."""
 
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.utils import format_bytes
+from distributed.system import MEMORY_LIMIT
+from numpy.typing import DTypeLike
 
 from graphmgpu.algorithms._collect import collect
 from graphmgpu.algorithms._distribute import distribute
 from graphmgpu.algorithms._operand import operand
 from graphmgpu.api import _checks as check
 from graphmgpu.backends._base import HostArray, is_cupy
+from graphmgpu.runtime._shared import try_sharing
 from graphmgpu.runtime._site import current_client, site_of
+
+
+def host_empty(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> HostArray:
+    """An uninitialized NumPy array that this host's workers read and write in place.
+
+    As an operand it is not copied, and neither are views of it: leave it unchanged until the
+    result has been computed. As the ``out`` of `to_numpy`, the devices write straight into it.
+
+    Parameters
+    ----------
+    shape : int or tuple of int
+    dtype : dtype
+        A numeric one.
+
+    Returns
+    -------
+    numpy.ndarray
+        Row-major. It does not depend on a cluster, and lives as long as any view of it.
+
+    Raises
+    ------
+    MemoryError
+        If it is larger than this host's memory.
+    """
+    extents, kind = check.shape(shape, "shape"), check.dtype(dtype, "dtype")
+    size = prod(extents) * kind.itemsize
+    if size > MEMORY_LIMIT:
+        raise MemoryError(
+            f"the array needs {size} bytes ({format_bytes(size)}) and this host has {MEMORY_LIMIT} "
+            f"bytes ({format_bytes(MEMORY_LIMIT)}); use a memory map or a zarr array"
+        )
+    shared = try_sharing(extents, kind) if size else None
+    return shared.array(in_place=True) if shared else np.empty(extents, kind)
 
 
 def to_device(x: Any, *, tile: int | None = None) -> da.Array:
@@ -31,7 +70,8 @@ def to_device(x: Any, *, tile: int | None = None) -> da.Array:
     """
     x, tile = check.array(x, "x"), check.tile(tile)
     site = site_of(current_client())
-    return distribute(operand(x, site), site.machine, tile)
+    data = operand(x, site)
+    return distribute(data, site.machine_for(data.dtype), tile)
 
 
 def to_numpy(x: Any, out: HostArray | None = None) -> HostArray:
@@ -46,8 +86,8 @@ def to_numpy(x: Any, out: HostArray | None = None) -> HostArray:
         Usually a dask array.
     out : numpy.ndarray, optional
         A writable array or memory map of `x`'s shape, whose dtype is of the same kind or a wider
-        one. It must not be a file that `x` is still to read. If the computation fails, part of
-        it may have been written.
+        one. An array from `host_empty` is the fastest. It must not be a file that `x` is still to
+        read. If the computation fails, part of it may have been written.
 
     Returns
     -------

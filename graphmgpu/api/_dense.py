@@ -51,7 +51,7 @@ def matmul(a: Any, b: Any, *, tile: int | None = None) -> da.Array:
     site = site_of(current_client())
     left = operand(a, site)
     right = left if b is a else operand(b, site)
-    return product("matmul", left, right, None, (1, 0), dtype, site.machine, tile)
+    return product("matmul", left, right, None, (1, 0), dtype, site.machine_for(dtype), tile)
 
 
 def gemm(
@@ -93,7 +93,7 @@ def gemm(
     scales = check.scale(alpha, "alpha", wide), check.scale(beta, "beta", wide)
     site = site_of(current_client())
     left, right, addend = (operand(x, site) for x in (a, b, c))
-    return product("gemm", left, right, addend, scales, dtype, site.machine, tile)
+    return product("gemm", left, right, addend, scales, dtype, site.machine_for(dtype), tile)
 
 
 def solve_triangular(
@@ -154,4 +154,6 @@ def solve_triangular(
     dtype = accumulator_dtype(dtype) if dtype.kind in "fc" else np.dtype(np.float64)
     site = site_of(current_client())
     triangle, rhs = operand(a, site), operand(b, site)
-    return solve(triangle, rhs, lower, op, unit_diagonal, right, dtype, site.machine, tile)
+    return solve(
+        triangle, rhs, lower, op, unit_diagonal, right, dtype, site.machine_for(dtype), tile
+    )

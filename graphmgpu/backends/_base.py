@@ -1,8 +1,9 @@
 """What the runtime asks of a kind of device."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -41,6 +42,13 @@ def blas_can_read(array: Tile) -> bool:
     )
 
 
+class Exported(NamedTuple):
+    """Where another process finds a dense tile in device memory."""
+
+    handle: bytes
+    offset: int
+
+
 class Event(Protocol):
     """A point in a stream."""
 
@@ -62,13 +70,19 @@ class Stream(Protocol):
     def follow(self, event: Any) -> None:
         """Make later work on this stream wait for the event."""
 
-    def copy(self, target: Tile, source: Tile) -> None:
-        """Copy any array into device memory, converting its dtype. A host source may be changed
-        or dropped once this returns.
+    def copy(self, target: Tile, source: Tile) -> bool:
+        """Copy any array into device memory, converting its dtype. True if the device reads a host
+        source in place; otherwise that may be changed or dropped once this returns.
         """
 
     def download(self, source: Tile, target: HostArray) -> None:
         """Copy device memory to the host, converting its dtype, and wait for it."""
+
+    def try_download(self, source: Tile, target: HostArray) -> bool:
+        """Queue a download, unless this thread would have to wait for it."""
+
+    def call(self, function: Callable[..., Any], *arguments: Tile) -> Any:
+        """Call a function whose kernels are to run on this stream."""
 
     def combine(self, target: Tile, scale: Scalar, addend: Tile | None = None) -> None:
         """target = scale * target + addend. A scale of 0 ignores what the target held."""
@@ -100,18 +114,37 @@ class Backend(ABC):
     def allocation(self, array: Tile) -> int | None:
         """A number that all views of one buffer share; None if kernels cannot reach the array."""
 
+    def host_empty(self, shape: tuple[int, ...], dtype: DType) -> HostArray:
+        """The kind of host array that downloads reach the fastest."""
+        return np.empty(shape, dtype)
+
     def operand_dtype(self, dtype: DType) -> DType:
         """The dtype in which `gemm` wants the operands of a product of this dtype."""
         return accumulator_dtype(dtype)
 
     def limit(self, budget: int) -> None:  # noqa: B027
-        """Cap all of the pool's memory, where finished tiles stay in the pool."""
+        """Cap the pool and the libraries' workspace, where finished tiles stay in the pool."""
 
     def join_caller(self) -> bool:
         """Order new work after the calling thread's. False if the reverse is not guaranteed, so
         that results must be complete before they are handed over.
         """
         return True
+
+    def bus_id(self) -> str | None:
+        """What other processes of this host call the device, if it has memory of its own."""
+        return None
+
+    def can_read(self, bus_id: str) -> bool:
+        """Whether the driver lets this device read another."""
+        return False
+
+    def export(self, tile: Tile) -> Exported:
+        raise NotImplementedError
+
+    def queue_import(self, stream: Any, target: Tile, source: Exported) -> Callable[[], None]:
+        """Copy another process's tile. Once that is done, call the result to unmap its memory."""
+        raise NotImplementedError
 
 
 def accumulator_dtype(dtype: DType) -> DType:

@@ -1,6 +1,7 @@
 """NumPy and SciPy kernels. A stream does its work at once, and an event reads the clock."""
 
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from dask.system import CPU_COUNT
 from scipy.linalg import get_blas_funcs
 
+from graphmgpu.backends import _host
 from graphmgpu.backends._base import Backend, DType, HostArray, Role, Scalar, Tile, is_cupy
 from graphmgpu.backends._substitution import solve_by_halves
 
@@ -38,12 +40,19 @@ class CpuStream:
     def follow(self, event: CpuEvent) -> None:
         pass
 
-    @np.errstate(all="ignore")
-    def copy(self, target: Tile, source: Tile) -> None:
-        np.copyto(target, source.get() if is_cupy(source) else source, casting="unsafe")
+    def copy(self, target: Tile, source: Tile) -> bool:
+        _host.copy(target, source.get() if is_cupy(source) else source)
+        return False
 
     def download(self, source: Tile, target: HostArray) -> None:
         self.copy(target, source)
+
+    def try_download(self, source: Tile, target: HostArray) -> bool:
+        self.copy(target, source)
+        return True
+
+    def call(self, function: Callable[..., Any], *arguments: Tile) -> Any:
+        return function(*arguments)
 
     @np.errstate(all="ignore")
     def combine(self, target: Tile, scale: Scalar, addend: Tile | None = None) -> None:

@@ -14,6 +14,7 @@ from graphmgpu.cluster._launch import launch
 from graphmgpu.cluster._reading import Config, read_settings
 from graphmgpu.cluster._roster import Seat, cpu_roster, gpu_roster
 from graphmgpu.cluster._settings import ConfigError, Settings
+from graphmgpu.runtime._shared import shared_pool
 from graphmgpu.runtime._site import prepare
 from graphmgpu.runtime._worker import WorkerSetup
 
@@ -28,8 +29,9 @@ class Cluster:
     ----------
     config : path or mapping, optional
         A YAML file, or its contents, with the keys ``backend``, ``devices``, ``workers``,
-        ``memory`` and ``dashboard``. By default every visible GPU gets a worker; where there is
-        none, CPU workers run the same graphs and a warning says so.
+        ``memory``, ``peer_access``, ``protocol``, ``trusted_network`` and ``dashboard``. By default
+        every visible GPU gets a worker; where there is none, CPU workers run the same graphs and a
+        warning says so.
 
     Attributes
     ----------
@@ -45,16 +47,18 @@ class Cluster:
         settings, origin = read_settings(config)
         try:
             self._seats = _roster(settings)
+            _check_protocol(settings, self._seats)
         except ConfigError as error:
             raise ConfigError(f"{origin}: {error}") from None
         with ExitStack() as stack:
-            workers = launch(self._seats, settings.dashboard)
+            stack.callback(shared_pool.clear)
+            workers = launch(self._seats, settings)
             stack.callback(workers.close)
             self.client = Client(workers)
             stack.callback(self.client.close)
             self.client.wait_for_workers(len(self._seats))
             budgets = {name: seat.budget for name, seat in enumerate(self._seats)}
-            prepare(self.client, WorkerSetup(budgets))
+            prepare(self.client, WorkerSetup(budgets, settings.peer_access))
             self._stack = stack.pop_all()
 
     def close(self) -> None:
@@ -88,6 +92,17 @@ def _roster(settings: Settings) -> list[Seat]:
         message = f"starting CPU workers, as {obstacle}; 'backend: cpu' silences this"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     return cpu_roster(settings, MEMORY_LIMIT, CPU_COUNT)
+
+
+def _check_protocol(settings: Settings, seats: list[Seat]) -> None:
+    if settings.protocol != "ucx":
+        return
+    if seats[0].gpu is None:
+        raise ConfigError("protocol: ucx is for GPU workers; use 'protocol: tcp' on the CPU")
+    if not find_spec("distributed_ucxx"):
+        raise ConfigError(
+            "protocol: ucx needs distributed-ucxx; install graphmgpu's extra ucx-cu12 or ucx-cu13"
+        )
 
 
 def _obstacle(visible: list[Gpu]) -> str | None:

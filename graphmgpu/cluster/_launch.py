@@ -1,4 +1,4 @@
-"""Start the scheduler and the workers of one host, all on loopback."""
+"""Start the scheduler and the workers of one host. Over TCP they listen on loopback alone."""
 
 import multiprocessing
 import os
@@ -14,17 +14,18 @@ from dask.system import CPU_COUNT
 from distributed import LocalCluster
 
 from graphmgpu.cluster._roster import Seat
-from graphmgpu.cluster._settings import DEFAULT_DASHBOARD
+from graphmgpu.cluster._settings import DEFAULT_DASHBOARD, Settings
 from graphmgpu.plan._machine import GPU_LANES, stored_bytes
 
 _BLAS_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def launch(seats: Sequence[Seat], dashboard: str | None) -> LocalCluster:
+def launch(seats: Sequence[Seat], settings: Settings) -> LocalCluster:
     """Workers are named by their positions in `seats`."""
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         # This is a worker importing the user's script. Going on would hang it, and its parent.
         raise SystemExit('create gm.Cluster under `if __name__ == "__main__":` in your script')
+    dashboard = settings.dashboard
     options = {
         "n_workers": len(seats),
         "memory_limit": seats[0].host_limit,
@@ -37,13 +38,20 @@ def launch(seats: Sequence[Seat], dashboard: str | None) -> LocalCluster:
         if dashboard == DEFAULT_DASHBOARD:
             warnings.filterwarnings("ignore", "Port .* is already in use")
         if seats[0].gpu is not None:
-            return _launch_on_gpus(seats, options)
+            return _launch_on_gpus(seats, options | _transport(settings))
         # One task at a time on each worker, whose BLAS then uses that worker's share of the cores.
         threads = max(1, CPU_COUNT // len(seats))
         prefix = "distributed.nanny.pre-spawn-environ"
         environment = dask.config.get(prefix) | dict.fromkeys(_BLAS_THREADS, threads)
         with dask.config.set({prefix: environment}):
             return LocalCluster(threads_per_worker=1, processes=True, **options)
+
+
+def _transport(settings: Settings) -> dict[str, Any]:
+    if settings.protocol == "tcp":
+        return {}
+    # With no transport named, UCX uses all that it finds.
+    return {"protocol": "ucx"} | ({} if settings.peer_access else {"enable_nvlink": False})
 
 
 @contextmanager
@@ -63,7 +71,8 @@ def _environment_restored() -> Iterator[None]:
 
 def _launch_on_gpus(seats: Sequence[Seat], options: dict[str, Any]) -> LocalCluster:
     from dask_cuda import LocalCUDACluster
-    from dask_cuda.worker_common import worker_data_function
+
+    from graphmgpu.runtime._spill import Store
 
     devices = list(dict.fromkeys(seat.gpu.id for seat in seats if seat.gpu))
 
@@ -77,8 +86,16 @@ def _launch_on_gpus(seats: Sequence[Seat], options: dict[str, Any]) -> LocalClus
             # Ask for the spec that dask-cuda would make if this were the only free device.
             view = SimpleNamespace(**vars(self))
             view.worker_spec = set(devices) - {seat.gpu.id}
-            view.data = worker_data_function(stored_bytes(seat.budget), seat.host_limit)
-            return {name: LocalCUDACluster.new_worker_spec(view)[seat.gpu.id]}
+            limits = {
+                "device_memory_limit": stored_bytes(seat.budget),
+                "memory_limit": seat.host_limit,
+            }
+            view.data = lambda _device: (Store, limits)
+            spec = LocalCUDACluster.new_worker_spec(view)[seat.gpu.id]
+            # By default CUDA has 8 queues, and streams that share one wait for each other.
+            queues = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+            spec["options"]["env"]["CUDA_DEVICE_MAX_CONNECTIONS"] = queues
+            return {name: spec}
 
     cluster: LocalCluster = SharingCUDACluster(
         CUDA_VISIBLE_DEVICES=devices, threads_per_worker=GPU_LANES, **options

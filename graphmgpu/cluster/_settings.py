@@ -72,6 +72,15 @@ def _devices(value: object) -> tuple[str, ...] | None:
     return devices
 
 
+def _peer_access(value: object) -> bool:
+    # YAML reads a bare `off` as false.
+    if isinstance(value, bool):
+        return value
+    if _lower_case(value) not in ("auto", "off"):
+        raise ValueError(f"write auto or off, not {value!r}")
+    return _lower_case(value) == "auto"
+
+
 def _dashboard(value: object) -> str | None:
     if isinstance(value, bool) or value in ("on", "off"):
         return DEFAULT_DASHBOARD if value in (True, "on") else None
@@ -101,6 +110,9 @@ class Settings(_Section):
     devices: Annotated[tuple[str, ...] | None, PlainValidator(_devices)] = None
     workers: Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)] | None = None
     memory: Memory = Memory()
+    peer_access: Annotated[bool, PlainValidator(_peer_access)] = True
+    protocol: Annotated[Literal["tcp", "ucx"], BeforeValidator(_lower_case)] = "tcp"
+    trusted_network: bool = False
     dashboard: Annotated[str | None, PlainValidator(_dashboard)] = DEFAULT_DASHBOARD
 
 
@@ -109,9 +121,15 @@ _KEYS = [*Settings.model_fields, *(f"memory.{key}" for key in Memory.model_field
 
 def validate(values: Mapping[Any, Any], origin: str) -> Settings:
     try:
-        return Settings.model_validate(_without_blanks(values))
+        settings = Settings.model_validate(_without_blanks(values))
     except ValidationError as error:
         raise ConfigError(f"{origin}: {'; '.join(map(_explain, error.errors()))}") from None
+    if settings.protocol == "ucx" and not settings.trusted_network:
+        raise ConfigError(
+            f"{origin}: protocol: ucx listens on every interface without encryption, and whoever "
+            "reaches it can run code; add 'trusted_network: true' if that is safe here"
+        )
+    return settings
 
 
 def _without_blanks(values: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:

@@ -3,8 +3,7 @@
 from itertools import product
 
 from graphmgpu.plan._machine import Machine
-from graphmgpu.plan._ownership import Ownership
-from graphmgpu.plan._runs import Plan, Run, working_bytes
+from graphmgpu.plan._runs import Plan, Run, Staging, working_bytes
 from graphmgpu.plan._tiling import Layout, Tiler, counts, widest
 
 
@@ -14,9 +13,11 @@ def plan_distribution(x: Layout, itemsize: int, machine: Machine, tile: int | No
     tiler = Tiler.choose(machine, tile, itemsize, (m, n), coarse=True)
     rows, columns = tiler.edges(m, n), tiler.edges(n, m)
     edges = (*tiler.stack_edges(stack, widest(rows) * widest(columns), x), rows, columns)
-    owner = Ownership.of(counts(*edges), machine.workers).owner
+    owner = machine.ownership(counts(*edges)).owner
     runs = tuple(
         Run(index, 0, owner(*index), (), (), True, True)
         for index in product(*map(range, counts(*edges)))
     )
-    return Plan(edges, (0, 0), 0, runs, working_bytes(edges, 0, itemsize, len(runs), machine))
+    staging = Staging(0, 0)
+    needed = working_bytes(edges, staging, itemsize, len(runs), machine)
+    return Plan(edges, (0, 0), staging, runs, needed, ())

@@ -1,34 +1,45 @@
-"""Static 2-D block-cyclic ownership."""
+"""Static ownership of tiles: 2-D block-cyclic, or in proportion to speed for unlike workers."""
 
+import heapq
+from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from math import ceil, prod
 
+#: Work counts as balanced if the workers are busy for this part of the time, on average.
+BALANCED = 0.85
 
-@dataclass(frozen=True)
+
 class Ownership:
-    """Workers arranged in a `rows` by `columns` grid, which repeats over an array's tiles.
+    """Who owns each tile of an array. The last two axes of `counts` are the matrix.
 
-    The grid depends only on the numbers of tiles and workers. Any operation can therefore work
+    It depends only on the numbers of tiles and on the workers. Any operation can therefore work
     out where another left its result, without asking the scheduler.
     """
 
-    rows: int
-    columns: int
-    counts: tuple[int, ...]  # tiles along each axis; the last two axes are the matrix
+    rows: int  # workers that share one column of tiles
+    balance: float  # the part of the time that workers are busy, if all tiles are equal work
 
-    @classmethod
-    def of(cls, counts: tuple[int, ...], workers: int) -> "Ownership":
-        """The grid that loads its busiest worker least, and of those the one that moves least."""
-
-        def cost(rows: int) -> tuple[int, int]:
-            down, across = ceil(counts[-2] / rows), ceil(counts[-1] / (workers // rows))
-            return down * across, down + across
-
-        rows = min((rows for rows in range(1, workers + 1) if workers % rows == 0), key=cost)
-        return cls(rows, workers // rows, counts)
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def of(counts: tuple[int, ...], workers: int, speeds: tuple[float, ...] = ()) -> "Ownership":
+        return _dealt(counts, speeds) if speeds else _grid(counts, workers)
 
     def owner(self, *index: int) -> int:
         """The rank of the worker that owns a tile."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Grid(Ownership):
+    """Workers arranged in a `rows` by `columns` grid, which repeats over the tiles."""
+
+    rows: int
+    columns: int
+    counts: tuple[int, ...]
+    balance: float
+
+    def owner(self, *index: int) -> int:
         *stack, i, j = index
         rank = i % self.rows * self.columns + j % self.columns
         if not stack:
@@ -37,3 +48,48 @@ class Ownership:
         matrix = sum(at * prod(self.counts[axis + 1 : -2]) for axis, at in enumerate(stack))
         used = min(self.rows, self.counts[-2]) * min(self.columns, self.counts[-1])
         return (rank + matrix * used) % (self.rows * self.columns)
+
+
+def _grid(counts: tuple[int, ...], workers: int) -> Grid:
+    """The grid that loads its busiest worker least, and of those the one that moves least."""
+
+    def cost(rows: int) -> tuple[int, int]:
+        down, across = ceil(counts[-2] / rows), ceil(counts[-1] / (workers // rows))
+        return down * across, down + across
+
+    rows = min((rows for rows in range(1, workers + 1) if workers % rows == 0), key=cost)
+    return Grid(rows, workers // rows, counts, prod(counts[-2:]) / (workers * cost(rows)[0]))
+
+
+@dataclass(frozen=True)
+class Dealt(Ownership):
+    """Columns of tiles, or single tiles, each given to whoever would finish it first."""
+
+    rows: int
+    ranks: tuple[int, ...]
+    strides: tuple[int, ...]  # from a tile's index to its place in `ranks`
+    balance: float
+
+    def owner(self, *index: int) -> int:
+        return self.ranks[sum(at * step for at, step in zip(index, self.strides, strict=True))]
+
+
+def _dealt(counts: tuple[int, ...], speeds: tuple[float, ...]) -> Dealt:
+    # Whole columns move the least, so they are dealt if that is fair enough.
+    ranks, balance = _deal(counts[-1], speeds)
+    if balance >= BALANCED:
+        return Dealt(1, ranks, (0,) * (len(counts) - 1) + (1,), balance)
+    ranks, balance = _deal(prod(counts), speeds)
+    strides = tuple(prod(counts[axis + 1 :]) for axis in range(len(counts)))
+    return Dealt(min(len(speeds), counts[-2]), ranks, strides, balance)
+
+
+def _deal(pieces: int, speeds: tuple[float, ...]) -> tuple[tuple[int, ...], float]:
+    finishes = sorted((1 / speed, rank) for rank, speed in enumerate(speeds))
+    ranks = []
+    for _ in range(pieces):
+        finish, rank = finishes[0]
+        heapq.heapreplace(finishes, (finish + 1 / speeds[rank], rank))
+        ranks.append(rank)
+    last = max(count / speeds[rank] for rank, count in Counter(ranks).items())
+    return tuple(ranks), pieces / sum(speeds) / last

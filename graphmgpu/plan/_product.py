@@ -1,28 +1,38 @@
 """The schedule of C = A B."""
 
+from dataclasses import replace
 from itertools import product
+from math import ceil
 
 import numpy as np
 
+from graphmgpu.plan._holdings import Holdings
 from graphmgpu.plan._machine import Machine
-from graphmgpu.plan._ownership import Ownership
 from graphmgpu.plan._runs import (
     Plan,
     Run,
+    Staging,
     chain,
     owners,
-    panel_length,
     share,
     split,
     working_bytes,
 )
-from graphmgpu.plan._tiling import Layout, Tiler, counts, widest
+from graphmgpu.plan._streaming import outgrows, product_blocking
+from graphmgpu.plan._tiling import Edges, Layout, Tiler, counts, widest
 
 #: An operand stays where it is, and partial sums travel, once it is this much larger than C.
 _DOMINANT = 4
 
 
-def plan_product(a: Layout, b: Layout, itemsize: int, machine: Machine, tile: int | None) -> Plan:
+def plan_product(
+    a: Layout,
+    b: Layout,
+    itemsize: int,
+    machine: Machine,
+    tile: int | None,
+    c_on_device: bool = False,
+) -> Plan:
     """Plan a product of two stacks with equally many axes; `itemsize` is the accumulator's.
 
     The largest of the three matrices stays. Usually that is C: the owner of C[i, j] takes every
@@ -43,26 +53,62 @@ def plan_product(a: Layout, b: Layout, itemsize: int, machine: Machine, tile: in
     _, middle, longest = sorted(map(widest, (rows, columns, inner)))
     edges = (*tiler.stack_edges(stack, middle * longest, a, b), rows, columns)
 
-    c_owner = Ownership.of(counts(*edges), machine.workers).owner
-    a_owner = owners(rows, inner, a.transposed, machine.workers)
-    b_owner = owners(inner, columns, b.transposed, machine.workers)
+    if not (stack or a_stays or b_stays or tiler.fixed):
+        on_device = a.on_device or b.on_device or c_on_device
+        if plan := _streamed(a, b, inner, itemsize, machine, on_device, tiler.side):
+            return plan
+
+    ownership = machine.ownership(counts(*edges))
+    a_owner = owners(rows, inner, a.transposed, machine)
+    b_owner = owners(inner, columns, b.transposed, machine)
     steps = range(len(inner) - 1 if k else 0)
-    length = panel_length(a, b, edges, inner, machine)
+    holdings = Holdings.of(a, b, edges, inner, itemsize, machine)
+    lengths, outer = holdings.panel_lengths(), None
+    if not (stack or a_stays or b_stays):
+        across = ceil((len(columns) - 1) * ownership.rows / machine.workers)
+        outer = holdings.outer_length(ownership.rows, across, len(steps))
 
     def runs_of(index: tuple[int, ...]) -> list[Run]:
         *_, i, j = index
-        owner = c_owner(*index)
+        owner = ownership.owner(*index)
         if a_stays:
-            panels = share(steps, lambda step: a_owner(i, step), length)
+            panels = share(steps, lambda step: a_owner(i, step), lengths)
         elif b_stays:
-            panels = share(steps, lambda step: b_owner(step, j), length)
+            panels = share(steps, lambda step: b_owner(step, j), lengths)
         else:
-            panels = split(owner, steps, length)
+            panels = split(owner, steps, outer or lengths[owner])
         # Were other workers' sums added in the owner's last panel, it would wait for them.
         return chain(index, owner, panels, merge={panel.owner for panel in panels} == {owner})
 
-    runs = tuple(run for index in product(*map(range, counts(*edges))) for run in runs_of(index))
-    depth = tiler.staging_depth(inner)
-    return Plan(
-        edges, inner, depth, runs, working_bytes(edges, depth, itemsize, len(runs), machine)
-    )
+    runs = [run for index in product(*map(range, counts(*edges))) for run in runs_of(index)]
+    if outer or (machine.workers > 1 and len(steps) > min(lengths) and not (a_stays or b_stays)):
+        # Within a row, too, each panel of A serves all its tiles before the next is needed.
+        runs.sort(key=lambda run: (() if outer else run.tile[:-1], run.part))
+    staging = Staging(tiler.staging_depth(inner), widest(rows))
+    needed = working_bytes(edges, staging, itemsize, len(runs), machine)
+    return Plan(edges, inner, staging, tuple(runs), needed, holdings.window_bytes())
+
+
+def _streamed(
+    a: Layout, b: Layout, inner: Edges, itemsize: int, machine: Machine, on_device: bool, beat: int
+) -> Plan | None:
+    """One task for each large block, if the operands are in host memory or will be spilled."""
+    shape = a.shape[0], b.shape[1]
+    if on_device:
+        held = sum(x.held_bytes for x in (a, b) if x.on_device) + shape[0] * shape[1] * itemsize
+        if not outgrows(machine, held):
+            return None
+        a, b = (replace(x, held_itemsize=0) if x.on_device else x for x in (a, b))
+    blocking = product_blocking(shape, itemsize, machine, on_device, beat)
+    if blocking is None or 0 in (*shape, inner[-1]) or min(shape) <= beat:
+        return None
+    rows, columns, staging = blocking
+    holdings = Holdings.of(a, b, (rows, columns), inner, itemsize, machine)
+    steps = range(len(inner) - 1)
+    if min(holdings.panel_lengths()) < len(steps):
+        return None
+    owner = machine.ownership(counts(rows, columns)).owner
+    tiles = product(*map(range, counts(rows, columns)))
+    runs = tuple(Run(index, 0, owner(*index), steps, (), True, True) for index in tiles)
+    needed = working_bytes((rows, columns), staging, itemsize, len(runs), machine)
+    return Plan((rows, columns), inner, staging, runs, needed, holdings.window_bytes())

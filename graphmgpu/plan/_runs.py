@@ -7,8 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from graphmgpu.plan._machine import Machine
-from graphmgpu.plan._ownership import Ownership
-from graphmgpu.plan._tiling import Edges, Layout, counts, widest
+from graphmgpu.plan._tiling import Edges, counts, widest
 
 
 class Panel(NamedTuple):
@@ -30,13 +29,27 @@ class Run(NamedTuple):
     final: bool  # its result is the tile
 
 
+class Staging(NamedTuple):
+    """The buffers through which a task copies operands that kernels cannot read where they lie."""
+
+    depth: int  # thickness of a panel
+    reach: int  # the most rows in a panel of the left operand
+    streamed: bool = False  # the blocks were chosen for operands that all come this way
+
+    @property
+    def left_buffers(self) -> int:
+        # Streamed panels are of unequal length, and a short one cannot hide a long one's copy.
+        return 3 if self.streamed else 2
+
+
 @dataclass(frozen=True)
 class Plan:
     edges: tuple[Edges, ...]  # of the result: stack axes, rows, columns
     inner: Edges
-    depth: int  # thickness of staged panels
+    staging: Staging
     runs: tuple[Run, ...]  # each after those it depends on, the most urgent first
     working_bytes: int  # the most that a worker's running tasks allocate
+    window_bytes: tuple[int, ...]  # by rank, the most that it holds of other workers' tiles
 
 
 def chain(tile: tuple[int, ...], owner: int, panels: Sequence[Panel], merge: bool) -> list[Run]:
@@ -58,38 +71,30 @@ def split(owner: int, steps: Sequence[int], length: int) -> list[Panel]:
     return [Panel(owner, steps[at : at + length]) for at in range(0, len(steps), length)]
 
 
-def share(steps: Iterable[int], owner_of: Callable[[int], int], length: int) -> list[Panel]:
-    """Panels that give each step to the worker that `owner_of` names."""
+def share(
+    steps: Iterable[int], owner_of: Callable[[int], int], lengths: Sequence[int]
+) -> list[Panel]:
+    """Panels that give each step to the worker that `owner_of` names. `lengths` is by rank."""
     shares = defaultdict(list)
     for step in steps:
         shares[owner_of(step)].append(step)
-    return [panel for owner, own in shares.items() for panel in split(owner, tuple(own), length)]
+    return [p for owner, own in shares.items() for p in split(owner, tuple(own), lengths[owner])]
 
 
 def owners(
-    rows: Edges, columns: Edges, transposed: bool, workers: int
+    rows: Edges, columns: Edges, transposed: bool, machine: Machine
 ) -> Callable[[int, int], int]:
     """Who owns each tile of a matrix, which may be stored as its transpose."""
     if not transposed:
-        return Ownership.of(counts(rows, columns), workers).owner
-    stored = Ownership.of(counts(columns, rows), workers)
+        return machine.ownership(counts(rows, columns)).owner
+    stored = machine.ownership(counts(columns, rows))
     return lambda i, j: stored.owner(j, i)
 
 
-def panel_length(
-    left: Layout, right: Layout, edges: Sequence[Edges], inner: Edges, machine: Machine
-) -> int:
-    """How many steps' input tiles one task may hold."""
-    *stack, rows, columns = map(widest, edges)
-    step = prod(stack) * widest(inner) * (rows * left.held_itemsize + columns * right.held_itemsize)
-    on_device = all(x.on_device for x in (left, right) if x.held_itemsize)
-    return max(1, machine.panel_bytes(on_device) // max(1, step))
-
-
 def working_bytes(
-    edges: Sequence[Edges], depth: int, itemsize: int, tasks: int, machine: Machine
+    edges: Sequence[Edges], staging: Staging, itemsize: int, tasks: int, machine: Machine
 ) -> int:
-    """Per running task, an accumulator and two staging buffers for each operand."""
+    """Per running task, an accumulator and the staging buffers of each operand."""
     *stack, rows, columns = map(widest, edges)
-    entries = prod(stack) * (rows * columns + 2 * depth * (rows + columns))
-    return min(machine.lanes, tasks) * entries * itemsize
+    panels = staging.depth * (staging.left_buffers * staging.reach + 2 * columns)
+    return min(machine.lanes, tasks) * prod(stack) * (rows * columns + panels) * itemsize

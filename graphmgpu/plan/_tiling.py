@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from math import ceil, prod
+from math import ceil, prod, sqrt
 
-from graphmgpu.plan._machine import Machine, stored_bytes
+from graphmgpu.plan._machine import Machine, running_bytes
 
 #: Tile boundaries along one axis, from 0 to its extent. An empty axis has one empty tile.
 Edges = tuple[int, ...]
@@ -14,6 +14,8 @@ Chunks = tuple[int, ...]
 _ALIGNMENT = 128  # cuBLAS is fastest on multiples of its own blocks
 _SMALLEST_SIDE = 16
 _GPU_SIDE = 8192  # a product of two such tiles takes about 20 ms
+_CPU_SIDE = 2048
+_MOST_TILES = 2**14  # per worker; the graph for more would take longer than the job
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,18 @@ class Layout:
     transposed: bool = False  # its tiles are stored, and owned, as those of its transpose
 
     @property
+    def held_bytes(self) -> int:
+        return prod(self.shape) * self.held_itemsize
+
+    @property
     def coarse(self) -> bool:
         """Whether it is on the device in pieces that are longer than ordinary tiles."""
         axes = zip(self.chunks[-2:], self.shape[-2:], strict=True)
         return self.on_device and any(max(chunks or (n,)) > _GPU_SIDE for chunks, n in axes)
+
+
+def usual_side(machine: Machine) -> int:
+    return _GPU_SIDE if machine.cuda else _CPU_SIDE
 
 
 def sizes(edges: Edges) -> Chunks:
@@ -90,17 +100,22 @@ class Tiler:
         if tile is not None:
             return cls(tile, True, tile, machine.workers)
         # A CPU worker's budget also has to hold the interpreter and dask's own buffers.
-        side, least, tiles_in_budget = (_GPU_SIDE, 2048, 24) if machine.cuda else (2048, 512, 48)
+        side, least, tiles_in_budget = (
+            (_GPU_SIDE, 2048, 24) if machine.cuda else (_CPU_SIDE, 512, 48)
+        )
         if coarse and machine.cuda and machine.workers == 1:
             side *= 2
         # A running task has its tile, and as much again for staging.
-        working = machine.budget - stored_bytes(machine.budget)
-        room = min(machine.budget // tiles_in_budget, working // (2 * machine.lanes))
-        while side > _SMALLEST_SIDE and side * side * itemsize > room:
+        running = running_bytes(machine.budget) // (2 * machine.lanes)
+        room = min(machine.budget // tiles_in_budget, running)
+        smallest = max(_SMALLEST_SIDE, sqrt(prod(shape) / (_MOST_TILES * machine.workers)))
+        while side >= 2 * smallest and side * side * itemsize > room:
             side //= 2
         if machine.workers == 1:
             return cls(side, False, min(side, _GPU_SIDE) // 2, 1)
-        while side > least and prod(ceil(n / side) for n in shape) < 2 * machine.workers:
+        # Shares that follow speed need finer pieces than equal ones.
+        fewest = machine.workers * (4 if machine.speeds else 2)
+        while side > least and prod(ceil(n / side) for n in shape) < fewest:
             side //= 2
         return cls(side, False, min(least, side // 2), machine.workers)
 

@@ -1,21 +1,25 @@
 """The schedule of T X = B. Every side, triangle and transpose arrives here as this one sweep."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from math import ceil
 
+from graphmgpu.plan._holdings import Holdings
 from graphmgpu.plan._machine import Machine
-from graphmgpu.plan._ownership import Ownership
 from graphmgpu.plan._runs import (
     Panel,
     Plan,
     Run,
+    Staging,
     chain,
     owners,
-    panel_length,
     share,
     split,
     working_bytes,
 )
-from graphmgpu.plan._tiling import Layout, Tiler, counts, widest
+from graphmgpu.plan._streaming import outgrows, solve_blocking
+from graphmgpu.plan._tiling import Edges, Layout, Tiler, counts, even, widest
 
 #: The triangle stays, and the right-hand side travels, once its order is this many widths.
 _NARROW = 8
@@ -24,10 +28,20 @@ _FEW_COLUMNS = 4  # of tiles, per worker
 
 @dataclass(frozen=True)
 class SolvePlan(Plan):
-    sweep: range  # the block rows of the triangle, in the order in which they are solved
-    whole: bool  # a single task takes every block row, and the result is one tile
+    """`inner` cuts the triangle into bands. A tile of the result has one band or several."""
+
+    sweep: range  # the bands, in the order in which they are solved
+    narrow: bool
     #: Who searches which diagonal tiles for zeros. If empty, the sweep's first tasks do.
     scans: tuple[Panel, ...]
+
+    def bands_of(self, i: int) -> range:
+        return _bands(self.edges[0], self.inner, i)[:: self.sweep.step]
+
+
+def _bands(rows: Edges, inner: Edges, i: int) -> range:
+    first = bisect_left(inner, rows[i])
+    return range(first, max(first + 1, bisect_left(inner, rows[i + 1])))
 
 
 def plan_solve(
@@ -38,40 +52,52 @@ def plan_solve(
     itemsize: int,
     machine: Machine,
     tile: int | None,
+    written: bool = False,
 ) -> SolvePlan:
     """Plan X[i, j] = T[i, i] \\ (B[i, j] - sum of T[i, k] X[k, j] over the rows k solved before).
 
-    With `transposed`, the result is stored and owned as the transpose of X.
+    With `transposed`, the result is stored and owned as the transpose of X. With `written`, its
+    tiles go to an array in host memory, where later tasks read them in place.
     """
     n, width = b.shape
-    x = replace(b, held_itemsize=itemsize, on_device=t.on_device or b.on_device)
+    x = replace(b, held_itemsize=0 if written else itemsize, on_device=t.on_device or b.on_device)
     workers = machine.workers
     narrow = _NARROW * width <= n
     tiler = Tiler.choose(
         machine, tile, itemsize, (n, n if narrow else width), t.coarse and b.coarse
     )
+    if not (narrow or tiler.fixed) and (
+        plan := _streamed(t, x, lower, itemsize, machine, tiler.side)
+    ):
+        return plan
+
     rows = tiler.edges(n, n, t.chunks[0])
     columns = tiler.edges(width, n, b.chunks[1])
     height, breadth = counts(rows, columns)
     sweep = range(height) if lower else range(height)[::-1]
-    length = panel_length(t, x, (rows, columns), rows, machine)
-    depth = tiler.staging_depth(rows)
-    t_owner = owners(rows, rows, t.transposed, workers)
-    x_owner = owners(rows, columns, transposed, workers)
+    holdings = Holdings.of(t, x, (rows, columns), rows, itemsize, machine)
+    lengths, windows = holdings.panel_lengths(), holdings.window_bytes()
+    staging = Staging(tiler.staging_depth(rows), widest(rows))
+    t_owner = owners(rows, rows, t.transposed, machine)
+    x_owner = owners(rows, columns, transposed, machine)
 
     # A narrow block row is far shorter than a trip to the scheduler, so one worker makes none.
-    fits = height * (height + 1) // 2 <= length and n * width <= tiler.side**2
+    fits = height * (height + 1) // 2 <= lengths[0] and n * width <= tiler.side**2
     if narrow and workers == 1 and breadth == 1 and fits and not tiler.fixed:
-        run = Run((0, 0), 0, 0, sweep, (), True, True)
-        needed = itemsize * (n * width + 2 * depth * (widest(rows) + width))
-        return SolvePlan(((0, n), columns), rows, depth, (run,), needed, sweep, True, ())
+        run = Run((0, 0), 0, 0, (), (), True, True)
+        needed = working_bytes(((0, n), columns), staging, itemsize, 1, machine)
+        return SolvePlan(((0, n), columns), rows, staging, (run,), needed, windows, sweep, True, ())
 
-    scans = (
-        () if workers == 1 and height <= length else share(sweep, lambda i: t_owner(i, i), length)
-    )
-    if breadth < workers and not narrow:
-        # Too few columns to keep everyone busy: short panels let later rows start early.
-        length = min(length, max(2, Ownership.of((height, breadth), workers).rows))
+    alone = workers == 1 and height <= lengths[0]
+    scans = () if alone else share(sweep, lambda i: t_owner(i, i), lengths)
+    outer = None
+    if not narrow:
+        grid_rows = len({x_owner(i, 0) for i in sweep})
+        outer = holdings.outer_length(grid_rows, ceil(breadth * grid_rows / workers), height - 1)
+        lengths = [outer or length for length in lengths]
+        if breadth < workers:
+            # Too few columns to keep everyone busy: short panels let later rows start early.
+            lengths = [min(length, max(2, grid_rows)) for length in lengths]
 
     # Look-ahead fills a worker's waits. A lone worker has none, and many columns fill them anyway.
     look_ahead = workers > 1 and (narrow or breadth <= _FEW_COLUMNS * workers)
@@ -85,19 +111,71 @@ def plan_solve(
         panels = []
         for steps in sweep[:early], sweep[early:position]:
             if narrow:
-                panels += share(steps, lambda k: t_owner(i, k), length)
+                panels += share(steps, lambda k: t_owner(i, k), lengths)
             else:
-                panels += split(owner, steps, length)
+                panels += split(owner, steps, lengths[owner])
         return chain((i, j), owner, panels, merge=bool(panels) and panels[-1].owner == owner)
 
-    # The next block row comes first. Columns go in groups, so that finished ones can be let go.
-    group = workers * machine.lanes
-    runs = tuple(
+    # The next block row comes first. Columns go in groups, so that finished ones can be let go,
+    # unless a triangle that is spread over the workers would then have to cross for each group.
+    spread = workers > 1 and t.held_bytes // 2 > min(windows)
+    group = breadth if spread or outer else workers * machine.lanes
+    runs = [
         run
         for first in range(0, breadth, group)
         for position in range(height)
         for j in range(breadth)[first : first + group]
         for run in runs_of(position, j)
+    ]
+    if outer or (spread and not narrow):
+        # Each panel serves a whole row, or with `outer` all rows, before the next is needed.
+        def turn(run: Run) -> tuple[int, int]:
+            last_step = sweep.index(run.steps[-1]) if run.steps else -1
+            return 0 if outer else sweep.index(run.tile[0]), last_step
+
+        runs.sort(key=turn)
+    edges = rows, columns
+    needed = working_bytes(edges, staging, itemsize, len(runs), machine)
+    return SolvePlan(
+        edges, rows, staging, tuple(runs), needed, windows, sweep, narrow, tuple(scans)
     )
-    needed = working_bytes((rows, columns), depth, itemsize, len(runs), machine)
-    return SolvePlan((rows, columns), rows, depth, runs, needed, sweep, False, tuple(scans))
+
+
+def _streamed(
+    t: Layout, x: Layout, lower: bool, itemsize: int, machine: Machine, beat: int
+) -> SolvePlan | None:
+    """One task for each tall block, if the triangle is in host memory or will be spilled."""
+    n, width = x.shape
+    on_device = x.on_device
+    if on_device:
+        if not outgrows(machine, t.held_bytes * t.on_device + 2 * x.held_bytes):
+            return None
+        t, x = (replace(each, held_itemsize=0) if each.on_device else each for each in (t, x))
+    blocking = solve_blocking((n, width), itemsize, machine, on_device, beat)
+    if blocking is None or n <= beat:
+        return None
+    rows, columns, staging = blocking
+    height, breadth = counts(rows, columns)
+    cuts = (top + at for top, end in pairwise(rows) for at in even(end - top, staging.reach)[1:])
+    inner = (0, *cuts)
+    sweep = range(len(inner) - 1)[:: 1 if lower else -1]
+    holdings = Holdings.of(t, x, (rows, columns), inner, itemsize, machine)
+    # A task holds a block row of the triangle, the first of them its diagonal, and the rows solved.
+    held = len(sweep) * (holdings.left_tile + (holdings.right_tile if height > 1 else 0))
+    if held > machine.panel_bytes(False):
+        return None
+
+    def solved_before(i: int) -> range:
+        return sweep[: sweep.index(_bands(rows, inner, i)[:: sweep.step][0])]
+
+    owner = machine.ownership((1, breadth)).owner
+    group = machine.workers * machine.lanes
+    runs = tuple(
+        Run((i, j), 0, owner(0, j), solved_before(i), (), True, True)
+        for first in range(0, breadth, group)
+        for i in range(height)[:: sweep.step]
+        for j in range(breadth)[first : first + group]
+    )
+    needed = working_bytes((rows, columns), staging, itemsize, len(runs), machine)
+    windows = holdings.window_bytes()
+    return SolvePlan((rows, columns), inner, staging, runs, needed, windows, sweep, False, ())

@@ -1,9 +1,11 @@
 """A result tile in the making, and the block operations that update it in place."""
 
+from collections import deque
 from dataclasses import dataclass
 from math import prod
 
 from graphmgpu.backends._base import DType, Scalar, Tile, accumulator_dtype
+from graphmgpu.plan._runs import Staging
 from graphmgpu.runtime._job import Job
 from graphmgpu.runtime._staging import Stager
 from graphmgpu.runtime._window import Mosaic
@@ -15,7 +17,7 @@ class Arithmetic:
 
     dtype: DType
     on_device: bool  # the result has CuPy tiles
-    depth: int  # thickness of staged panels
+    staging: Staging
     alpha: Scalar = 1  # scales each product
     beta: Scalar = 1  # scales the seed
     conjugate: bool = False  # applies to the left operand
@@ -34,14 +36,29 @@ class Accumulator:
         # The factor that the buffer still owes, which the next product applies for free.
         # It starts at 0, since the buffer starts uninitialized.
         self._owed: Scalar = 0
-        panel = prod(shape[:-2]) * how.depth
-        operand_dtype = job.backend.operand_dtype(how.dtype)
-        self._left = Stager(job, panel * tallest, operand_dtype, how.conjugate)
+        self._seed: deque[tuple[slice, Mosaic]] = deque()  # what is still to be uploaded
+        staging, operand_dtype = how.staging, job.backend.operand_dtype(how.dtype)
+        panel = prod(shape[:-2]) * staging.depth
+        left_size = panel * min(tallest, staging.reach)
+        self._left = Stager(job, left_size, operand_dtype, staging.left_buffers, how.conjugate)
         self._right = Stager(job, panel * shape[-1], operand_dtype)
 
-    def start_from(self, mosaic: Mosaic, scale: Scalar) -> None:
-        self._job.fill(self.buffer, mosaic.broadcast_to(self.buffer.shape))
+    def start_from(self, mosaic: Mosaic, scale: Scalar, gradually: bool = False) -> None:
+        """With `gradually`, rows are uploaded between the panels of a solve, ahead of its sweep."""
         self._owed = scale
+        if gradually:
+            bands = self._panels(len(self.buffer))[:: 1 if self._how.lower else -1]
+            self._seed.extend((rows, mosaic.cut(0, rows)) for rows in bands)
+        else:
+            self._job.fill(self.buffer, mosaic.broadcast_to(self.buffer.shape))
+
+    def _feed(self) -> None:
+        rows, mosaic = self._seed.popleft()
+        self._job.fill(self.buffer[rows], mosaic)
+
+    def _need(self, rows: slice) -> None:
+        while any(band.start < rows.stop and rows.start < band.stop for band, _ in self._seed):
+            self._feed()
 
     def add(self, partial_sum: Tile) -> None:
         job, mosaic = self._job, Mosaic.of(partial_sum)
@@ -60,6 +77,7 @@ class Accumulator:
 
     def multiply(self, rows: slice, left: Mosaic, right: Mosaic) -> None:
         """buffer[rows] += alpha * left @ right. Unless nothing is owed, `rows` is all of them."""
+        self._need(rows)
         target = self.buffer[..., rows, :]
         if self._left.in_place(left) and self._right.in_place(right):
             self._gemm(target, left, right)
@@ -70,9 +88,11 @@ class Accumulator:
     def substitute(self, rows: slice, triangle: Mosaic) -> None:
         """buffer[rows] = inv(triangle) @ buffer[rows]."""
         x, lower = self.buffer[rows], self._how.lower
-        # These kernels are short and wait on each other, so each would otherwise queue behind a
-        # whole product of another job. They are also what the next block row is waiting for.
-        self._job.hurry()
+        self._need(rows)
+        if not self._how.staging.streamed:
+            # These kernels are short and wait on each other, so each would otherwise queue behind
+            # a whole product of another job. They are also what the next block row is waiting for.
+            self._job.hurry()
         if self._left.in_place(triangle):
             self._trsm(x, triangle)
             return
@@ -91,16 +111,18 @@ class Accumulator:
             self._owed = 1
 
     def _panels(self, extent: int) -> list[slice]:
-        depth = self._how.depth
-        return [slice(start, start + depth) for start in range(0, extent, depth)]
+        return _cuts(extent, self._how.staging.depth)
 
     def _gemm(self, target: Tile, left: Mosaic, right: Mosaic) -> None:
-        with (
-            self._left.load(left) as a,
-            self._right.load(right) as b,
-            self._job.computing() as compute,
-        ):
-            compute.gemm(self._how.alpha, a, b, self._owed, target)
+        height = left.shape[-2]
+        reach = height if self._left.in_place(left) else self._how.staging.reach
+        with self._right.load(right) as b:
+            for rows in _cuts(height, reach):
+                band = left if height <= reach else left.cut(-2, rows)
+                with self._left.load(band) as a, self._job.computing() as compute:
+                    compute.gemm(self._how.alpha, a, b, self._owed, target[..., rows, :])
+                if self._seed:
+                    self._feed()
         self._owed = 1
         self._count(2 * target.size * left.shape[-1])
 
@@ -114,3 +136,7 @@ class Accumulator:
 
     def _count(self, operations: int) -> None:
         self._job.flops += operations * (4 if self.buffer.dtype.kind == "c" else 1)
+
+
+def _cuts(extent: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, extent, size)]

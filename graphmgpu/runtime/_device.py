@@ -1,8 +1,9 @@
 """A process's device: it lends lanes to jobs, holds them to a budget and retires them."""
 
 import logging
+import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from math import prod
@@ -11,27 +12,38 @@ from threading import Condition, Lock
 from dask.typing import Key
 from distributed.utils import thread_state
 
-from graphmgpu.backends._base import Backend, DType, Event, HostArray, Tile
+from graphmgpu.backends._base import Backend, DType, Event, Exported, HostArray, Tile
 from graphmgpu.plan._machine import over_budget
 from graphmgpu.runtime._job import Job, Lane, Timing
 
 logger = logging.getLogger(__name__)
 
 _TIMINGS_KEPT = 10_000
+_PATIENCE = 30  # seconds for which an allocation waits for memory that others hold
 
 
 class Device:
     """A task does not wait for its kernels. It queues them and returns, so that the scheduler and
     the next task work while the device does. A thread retires the job when its last event is
     done. There are few lanes, which keeps the host from running far ahead.
+
+    One job at a time queues its work. Its kernels then run without a break, while the job before
+    it downloads and the job after it uploads.
     """
 
-    def __init__(self, backend: Backend, budget: int | None = None) -> None:
+    def __init__(
+        self, backend: Backend, budget: int | None = None, spill_one: Callable[[], bool] = bool
+    ) -> None:
+        """`spill_one` moves a stored tile to the host, and is false if there is none."""
         self.backend = backend
         self.budget = budget
         self.timings: deque[Timing] = deque(maxlen=_TIMINGS_KEPT)
         self.working_bytes = 0  # in the buffers of running jobs
         self.peak_working_bytes = 0
+        self._spill_one = spill_one
+        self._queueing = Lock()
+        self._halfway: Event | None = None  # of the latest job's uploads
+        self._lent = 0
         self._changed = Condition()
         self._free_lanes: list[Lane] | None = None
         self._draining = 0  # jobs that have returned and are not yet retired
@@ -45,35 +57,90 @@ class Device:
     @contextmanager
     def job(self) -> Iterator[Job]:
         ordered = self.backend.join_caller()
-        job = Job(self.backend, self._take_lane(), self._allocate_for_job, self._unfinished)
+        job = self._new_job()
         try:
             yield job
+            job.finish_downloads()
         finally:
             self._hand_over(job, wait=not (ordered and self.backend.asynchronous))
+
+    def _new_job(self) -> Job:
+        if self.backend.asynchronous:
+            self._queueing.acquire()
+        try:
+            lane = self._take_lane()
+        except BaseException:
+            self._make_way(None)
+            raise
+        behind = self._halfway if self._busy_lanes() > 1 else None
+        parts = self._allocate_for_job, self._unfinished, self._make_way
+        return Job(self.backend, lane, *parts, behind)
+
+    def _make_way(self, halfway: Event | None) -> None:
+        if self.backend.asynchronous:
+            self._halfway = halfway
+            self._queueing.release()
 
     def drain(self) -> None:
         """Wait until every job that has returned is retired."""
         with self._changed:
             self._changed.wait_for(lambda: not self._draining)
 
+    def making(self, tile: Tile) -> Event | None:
+        """The end of the job that is still making a tile."""
+        return self._unfinished.get(self.backend.allocation(tile) or 0)
+
     def fetch(self, tile: Tile, target: HostArray) -> None:
         """Copy a tile to the host, waiting only for the job that makes it."""
-        allocation = self.backend.allocation(tile)
-        if allocation is None:
+        if self.backend.allocation(tile) is None:
             target[...] = tile.get()
             return
         self.backend.join_caller()
-        if event := self._unfinished.get(allocation):
+        if event := self.making(tile):
             event.wait()
         with self._outbound_turn:
             self._outbound.download(tile, target)
 
     def receive(self, array: HostArray) -> Tile:
         """A finished copy of a host array, in the pool."""
-        tile = self._allocate(array.shape, array.dtype)
+        if array.flags.f_contiguous and not array.flags.c_contiguous:
+            return self.receive(array.T).T
+        tile = self._allocate(array.shape, array.dtype, 0)
         self._inbound.copy(tile, array)
         self._inbound.record().wait()
         return tile
+
+    def finished(self, tile: Tile) -> Tile:
+        """A tile's entries in row-major order, with no work on them outstanding."""
+        if event := self.making(tile):
+            event.wait()
+        dense = tile if tile.flags.c_contiguous else self._allocate(tile.shape, tile.dtype, 0)
+        with self._outbound_turn:
+            if dense is not tile:
+                self._outbound.copy(dense, tile)
+            self._outbound.record().wait()  # it follows the user's own kernels too
+        return dense
+
+    def read_peer(
+        self, source: Exported, shape: tuple[int, ...], dtype: DType
+    ) -> tuple[Tile, Callable[[], None]]:
+        """A finished copy of another process's tile, and the call that lets go of the original."""
+        tile = self._allocate(shape, dtype, 0)
+        let_go = self.backend.queue_import(self._inbound, tile, source)
+        self._inbound.record().wait()
+        return tile, let_go
+
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        """While another process reads tiles, so that their memory is worth waiting for."""
+        with self._changed:
+            self._lent += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._lent -= 1
+                self._changed.notify_all()
 
     def _take_lane(self) -> Lane:
         with self._changed:
@@ -81,24 +148,40 @@ class Device:
                 # All at once, so that no later run pays for a cuBLAS handle.
                 new = self.backend.stream
                 self._free_lanes = [
-                    Lane(new("copy"), new("compute"), new("urgent"), new("copy"))
+                    Lane(new("copy"), new("compute"), new("urgent"), new("copy"), new("copy"))
                     for _ in range(self.backend.lanes)
                 ]
             self._changed.wait_for(lambda: self._free_lanes)
             return self._free_lanes.pop()
 
-    def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Tile:
-        try:
-            return self.backend.empty(shape, dtype)
-        except MemoryError:
-            self.drain()  # those jobs may hold the last references to their inputs
-            return self.backend.empty(shape, dtype)
+    def _busy_lanes(self) -> int:
+        return 0 if self._free_lanes is None else self.backend.lanes - len(self._free_lanes)
 
-    def _allocate_for_job(self, shape: tuple[int, ...], dtype: DType) -> Tile:
+    def _allocate(self, shape: tuple[int, ...], dtype: DType, own_lanes: int) -> Tile:
+        """If the pool is full, wait for what others hold, and spill."""
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            # Looked at first, so that memory which comes back during the attempt gets another.
+            draining, held = self._draining, self._lent or self._busy_lanes() > own_lanes
+            try:
+                return self.backend.empty(shape, dtype)
+            except MemoryError:
+                if not self.backend.asynchronous:
+                    raise
+                if draining:
+                    self.drain()  # those jobs may hold the last references to their inputs
+                elif not self._spill_one():
+                    if not held or time.monotonic() > deadline:
+                        raise
+                    with self._changed:
+                        self._changed.wait(0.1)
+
+    def _allocate_for_job(self, shape: tuple[int, ...], dtype: DType, queueing: bool) -> Tile:
         size = prod(shape) * dtype.itemsize
         if self.budget is not None and self.working_bytes + size > self.budget:
             raise over_budget(self.working_bytes + size, self.budget)
-        buffer = self._allocate(shape, dtype)
+        # Only the job that is queueing waits for other lanes, so no two wait for each other.
+        buffer = self._allocate(shape, dtype, 1 if queueing else self.backend.lanes)
         with self._changed:
             self.working_bytes += size
             self.peak_working_bytes = max(self.peak_working_bytes, self.working_bytes)

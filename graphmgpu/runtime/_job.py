@@ -9,6 +9,7 @@ import numpy as np
 from dask.typing import Key
 
 from graphmgpu.backends._base import Backend, DType, Event, HostArray, Stream, Tile
+from graphmgpu.backends._host import region_of
 from graphmgpu.runtime._window import Mosaic
 
 Activity = Literal["compute", "upload", "download"]
@@ -21,6 +22,7 @@ class Lane(NamedTuple):
     compute: Stream
     urgent: Stream
     download: Stream
+    peek: Stream
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,15 @@ class Job:
         self,
         backend: Backend,
         lane: Lane,
-        allocate: Callable[[tuple[int, ...], DType], Tile],
+        allocate: Callable[[tuple[int, ...], DType, bool], Tile],
         unfinished: dict[int, Event],
+        make_way: Callable[[Event | None], None],
+        behind: Event | None,
     ) -> None:
+        """`make_way` lets the next job queue its work. Uploads start after `behind`."""
         self.backend = backend
         self.lane = lane
+        self.behind = behind
         self.buffers: list[Tile] = []
         self.flops = 0
         self.last_kernel: Event | None = None
@@ -55,12 +61,17 @@ class Job:
         self._awaited: list[Event] = []  # by the next kernel
         self._allocate = allocate
         self._unfinished = unfinished
+        self._make_way: Callable[[Event | None], None] | None = make_way
         self._inputs: list[Tile] = []
         self._spans: list[tuple[Activity, Event, Event]] = []
+        self._latest: dict[Activity, Event] = {}
+        self._uploads: list[Event] = []
+        self._in_use: list[HostArray] = []  # which the device reads or writes in place
+        self._postponed: list[tuple[Tile, HostArray]] = []
         self._bytes_uploaded = self._bytes_downloaded = 0
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tile:
-        self.buffers.append(self._allocate(shape, dtype))
+        self.buffers.append(self._allocate(shape, dtype, self._make_way is not None))
         return self.buffers[-1]
 
     def will_read(self, array: Tile, stream: Stream | None = None) -> None:
@@ -73,11 +84,11 @@ class Job:
 
     @contextmanager
     def computing(self) -> Iterator[Stream]:
-        """The stream for the next kernels, which follow all that this job has queued."""
+        """The stream for the next kernels, which follow this job's kernels and uploads."""
         with self._timed("compute", self._compute, self._awaited) as stream:
             yield stream
         self._awaited.clear()
-        self.last_kernel = self._spans[-1][-1]
+        self.last_kernel = self._latest["compute"]
 
     @contextmanager
     def _timed(
@@ -90,51 +101,53 @@ class Job:
             try:
                 yield stream
             finally:
-                self._spans.append((activity, start, stream.record()))
-
-    def _so_far(self) -> Iterable[Event]:
-        """The ends of the latest kernel, upload and download."""
-        return {activity: stop for activity, _, stop in self._spans}.values()
+                self._latest[activity] = stream.record()
+                self._spans.append((activity, start, self._latest[activity]))
 
     def fill(self, target: Tile, mosaic: Mosaic, conjugate: bool = False) -> None:
         """Copy a mosaic into one of this job's buffers, ahead of the next kernel."""
+        entries = 0
         for _, piece in mosaic.pieces:
             self.will_read(piece, self.lane.upload)
-        with self._timed("upload", self.lane.upload) as upload:
+            entries += piece.size if self.backend.allocation(piece) is None else 0
+        after = [self.behind] if self.behind and entries and not self._uploads else []
+        with self._timed("upload", self.lane.upload, after) as upload:
             for box, piece in mosaic.boxes():
-                upload.copy(target[box], piece)
-                if self.backend.allocation(piece) is None:
-                    self._bytes_uploaded += piece.size * target.itemsize
+                if upload.copy(target[box], piece):
+                    self._in_use.append(piece)
             if conjugate:
                 upload.conjugate(target)
-        self._awaited.append(self._spans[-1][-1])
+        self._awaited.append(self._latest["upload"])
+        if entries:
+            self._bytes_uploaded += entries * target.itemsize
+            self._uploads.append(self._latest["upload"])
 
     def peek(self, array: Tile) -> HostArray:
-        """Bring a small part of an input to the host, without waiting for this job's kernels."""
+        """Bring a thin part of an input to the host, without waiting for this job's kernels."""
+        stream = self.lane.peek
         if isinstance(array, np.ndarray):
-            return array
-        if self.backend.allocation(array) is None:
+            region = region_of(array)
+            if not (self.backend.asynchronous and region and region.pinnable()):
+                return array
+            # The processor would take a page fault for each entry, and the device takes none.
+            scattered, array = array, self.empty(array.shape, array.dtype)
+            stream.copy(array, scattered)
+        elif self.backend.allocation(array) is None:
             return np.asarray(array.get())
-        self.will_read(array, self.lane.download)
-        return self._download(array, array.dtype)
-
-    def deliver(self, result: Tile, dtype: DType, on_device: bool) -> Tile:
-        """Hand over one of this job's buffers. A device tile may still be in the making."""
-        if not on_device and self.backend.asynchronous:
-            return self._download(result, dtype, self._so_far())
-        if result.dtype == dtype:
-            return result
-        converted = self.empty(result.shape, dtype)
-        with self.computing() as compute:
-            compute.copy(converted, result)
-        return converted
-
-    def _download(self, array: Tile, dtype: DType, after: Iterable[Event] = ()) -> HostArray:
-        target = np.empty(array.shape, dtype)
-        with self._timed("download", self.lane.download, after) as download:
-            download.download(array, target)
-        self._bytes_downloaded += array.nbytes
+        self.will_read(array, stream)
+        self._stop_queueing()
+        target = np.empty(array.shape, array.dtype)
+        stream.download(array, target)
         return target
+
+    def ship(self, source: Tile, target: HostArray) -> None:
+        """Download part of a buffer as it stands now. It has arrived when the task returns."""
+        with self._timed("download", self.lane.download, self._latest.values()) as download:
+            if download.try_download(source, target):
+                self._in_use.append(target)
+            else:
+                self._postponed.append((source, target))
+        self._bytes_downloaded += source.nbytes
 
     def hurry(self) -> None:
         """Let the rest of this job's kernels overtake those of other jobs."""
@@ -142,10 +155,29 @@ class Job:
         if self.last_kernel is not None:
             self._awaited.append(self.last_kernel)
 
+    def _stop_queueing(self) -> None:
+        """Called before the host waits for the device."""
+        make_way, self._make_way = self._make_way, None
+        if make_way is not None:
+            # The next job's first panels take no bandwidth from this one's first.
+            make_way(self._uploads[len(self._uploads) // 2] if self._uploads else None)
+
+    def finish_downloads(self) -> None:
+        """Make those that need this thread's help."""
+        self._stop_queueing()
+        for source, target in self._postponed:
+            with self._timed("download", self.lane.download) as download:
+                download.download(source, target)
+
     def end(self) -> Event:
-        """An event that follows everything queued so far."""
-        for event in self._so_far():
+        """An event that follows everything queued. No copy touches host arrays after this call."""
+        self._stop_queueing()
+        self._postponed.clear()
+        for activity, event in self._latest.items():
             self.lane.download.follow(event)
+            if self._in_use and activity != "compute":
+                event.wait()
+        self._in_use.clear()
         return self.lane.download.record()
 
     def release(self, key: Key | None) -> Timing:

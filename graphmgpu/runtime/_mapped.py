@@ -29,7 +29,7 @@ class MappedArray:
         """A descriptor of the very file that was meant."""
         with suppress(FileNotFoundError):
             descriptor = os.open(self.path, flags)
-            if os.fstat(descriptor).st_ino == self.inode:
+            if self.is_in(descriptor):
                 return descriptor
             os.close(descriptor)
         raise FileNotFoundError(
@@ -37,11 +37,16 @@ class MappedArray:
             "call the operation again, with the cluster that is to compute it running"
         )
 
+    def is_in(self, descriptor: int) -> bool:
+        return os.fstat(descriptor).st_ino == self.inode
+
+    def _map(self, descriptor: int, access: int) -> mmap.mmap:
+        return mmap.mmap(descriptor, 0, access=access)
+
     def __getitem__(self, box: Any) -> HostArray:
         descriptor = self.open(os.O_RDWR if self.writable else os.O_RDONLY)
         try:
-            access = mmap.ACCESS_WRITE if self.writable else mmap.ACCESS_READ
-            memory = mmap.mmap(descriptor, 0, access=access)
+            memory = self._map(descriptor, mmap.ACCESS_WRITE if self.writable else mmap.ACCESS_READ)
         finally:
             os.close(descriptor)
         whole: HostArray = np.ndarray(self.shape, self.dtype, memory, self.offset, self.strides)

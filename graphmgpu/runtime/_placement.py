@@ -2,7 +2,8 @@
 
 Layer annotations are lost when an array is optimized, and fusion renames keys. So a task carries
 its own place and refuses to be fused, and a scheduler plugin applies the place when the graph
-arrives. This leans on parts of dask that are not public API; all such use is in this module.
+arrives. This leans on parts of dask that are not public API; all such use of graphs and of the
+scheduler is in this module.
 """
 
 import time
@@ -19,7 +20,7 @@ from dask.blockwise import Blockwise
 from dask.typing import Key
 from dask.utils import funcname
 from distributed import Scheduler, SchedulerPlugin
-from distributed.scheduler import TaskState
+from distributed.scheduler import TaskState, WorkerState
 
 from graphmgpu.runtime._shared import Holder
 
@@ -27,6 +28,8 @@ __all__ = ["List", "Task", "TaskRef"]  # for the other modules, beside what is d
 
 #: The topic on which clients hear that a worker has come or gone.
 WORKERS_CHANGED = "graphmgpu-workers"
+
+_AHEAD = 2**32  # of any place in dask's order
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Placed:
     turn: tuple[str, float] | None
     #: The shared memory that the task may read.
     shared: tuple[Holder, ...]
+    #: It takes no time and others wait for it, so it goes before all real work.
+    clerical: bool = False
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
@@ -103,6 +108,9 @@ class Placement(SchedulerPlugin):
         self._bind(fresh)
         for operation in turns.values():
             _prioritize(operation)
+        for state in fresh:
+            if state.priority and (place := place_of(state.run_spec)) and place.clerical:
+                state.priority = (*state.priority[:-1], state.priority[-1] - _AHEAD)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         if None in self.seats:
@@ -124,14 +132,15 @@ class Placement(SchedulerPlugin):
         scheduler.log_event(WORKERS_CHANGED, len(scheduler.workers))
 
     def _bind(self, states: Iterable[TaskState]) -> None:
-        alive = [seat for seat in self.seats if seat]
         for state in states:
             if place := place_of(state.run_spec):
-                if not alive:
-                    state.worker_restrictions = {"a worker that has yet to join"}
-                    continue
-                seat = self.seats[place.owner % len(self.seats)]
-                state.worker_restrictions = {seat or alive[place.owner % len(alive)]}
+                state.worker_restrictions = {self.address_of(place.owner)}
+
+    def address_of(self, rank: int) -> str:
+        if self.seats and (seat := self.seats[rank % len(self.seats)]):
+            return seat
+        alive = [seat for seat in self.seats if seat]
+        return alive[rank % len(alive)] if alive else "a worker that has yet to join"
 
 
 class Leases(SchedulerPlugin):
@@ -151,10 +160,10 @@ class Leases(SchedulerPlugin):
         for key in tasks:
             place = place_of(scheduler.tasks[key].run_spec)
             if place and place.shared and key not in self._files:
-                self._files[key] = [holder.file for holder in place.shared]
+                self._files[key] = [holder.lease for holder in place.shared]
                 holders.update(place.shared)
         for holder in holders:
-            holder.file = None
+            holder.lease = None
 
     def transition(self, key: Key, start: str, finish: str, *_: Any, **__: Any) -> None:
         if finish == "forgotten":
@@ -162,6 +171,54 @@ class Leases(SchedulerPlugin):
 
     def restart(self, scheduler: Scheduler) -> None:
         self._files.clear()
+
+    async def close(self) -> None:
+        self._files.clear()
+
+
+def hold(tile: Any, _after: None = None) -> Any:
+    """Another worker's tile under a key of its own, which dask frees after its last use here."""
+    return tile
+
+
+def all_done(*_: Any) -> None:
+    """Marks the point in a worker's tasks after which more tiles may come to it."""
+
+
+class Replicas(SchedulerPlugin):
+    """Drops the replica that a `hold` has fetched. dask would keep it as long as the original."""
+
+    name = "graphmgpu-replicas"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._fetching: dict[Key, tuple[TaskState, WorkerState]] = {}
+
+    def transition(self, key: Key, start: str, finish: str, *_: Any, **__: Any) -> None:
+        if finish == "processing":
+            state = self._scheduler.tasks[key]
+            place, worker = place_of(state.run_spec), state.processing_on
+            if place and place.function is hold and worker:
+                tile = self._scheduler.tasks[state.run_spec.args[0].key]  # type: ignore[union-attr]
+                if tile not in worker.has_what:
+                    self._fetching[key] = tile, worker
+        elif key in self._fetching:
+            tile, worker = self._fetching.pop(key)
+            holders = tile.who_has or ()
+            in_use = any(other.processing_on is worker for other in tile.dependents)
+            if finish == "memory" and worker in holders and len(holders) > 1 and not in_use:
+                stimulus = f"graphmgpu-held-{time.time()}"
+                self._scheduler.request_remove_replicas(
+                    worker.address, [tile.key], stimulus_id=stimulus
+                )
+
+
+def seating(dask_scheduler: Scheduler) -> list[str]:
+    """The address of the worker that runs each rank's tasks, for as many ranks as workers."""
+    placement = dask_scheduler.plugins[Placement.name]
+    assert isinstance(placement, Placement)
+    return [placement.address_of(rank) for rank in range(len(dask_scheduler.workers))]
 
 
 def _restricted(state: TaskState) -> bool:

@@ -1,5 +1,6 @@
 """The devices of this process, made when the first task needs them."""
 
+from collections.abc import Callable
 from functools import cache
 from threading import Lock
 
@@ -11,20 +12,21 @@ from graphmgpu.runtime._device import Device
 _lock = Lock()
 _devices: dict[bool, Device] = {}
 _settings: tuple[bool, int | None] | None = None
+_spill_one: Callable[[], bool] | None = None
 
 
-def configure(cuda: bool, budget: int | None) -> None:
-    """Say what this worker computes on, and how many bytes it may use there."""
-    global _settings
+def configure(cuda: bool, budget: int | None, spill_one: Callable[[], bool] | None = None) -> None:
+    """Say what this worker computes on, how many bytes it may use there, and how it makes room."""
+    global _settings, _spill_one
     with _lock:
-        _settings = cuda, budget
+        _settings, _spill_one = (cuda, budget), spill_one
         if cuda in _devices and _devices[cuda].budget != budget:
             del _devices[cuda]
 
 
 def unconfigure() -> None:
-    global _settings
-    _settings = None
+    global _settings, _spill_one
+    _settings = _spill_one = None
 
 
 @cache
@@ -48,7 +50,7 @@ def _new_device(cuda: bool, budget: int | None) -> Device:
         return Device(CpuBackend(), budget)
     from graphmgpu.backends._cuda._backend import CudaBackend
 
-    return Device(CudaBackend(), budget)
+    return Device(CudaBackend(), budget, lambda: _spill_one is not None and _spill_one())
 
 
 def cupy_meta(ndim: int, dtype: DType) -> Tile:

@@ -5,19 +5,36 @@ the whole device. This one writes the same header, so either can read what the o
 """
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
 from distributed.protocol import dask_deserialize, dask_serialize
+from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
 
-from graphmgpu.backends._base import Tile
+from graphmgpu.backends._base import HostArray, Tile, is_cupy
 from graphmgpu.runtime._process import device
 from graphmgpu.runtime._tasks import to_host
+
+#: Whether whoever is reading the worker's store can use a spilled tile as it lies.
+host_copy_will_do = ContextVar("host_copy_will_do", default=False)
+
+
+@contextmanager
+def host_copies(will_do: bool = True) -> Iterator[None]:
+    token = host_copy_will_do.set(will_do)
+    try:
+        yield
+    finally:
+        host_copy_will_do.reset(token)
 
 
 def install() -> None:
     """Take over CuPy arrays, without importing CuPy before one turns up."""
-    for registry in dask_serialize, dask_deserialize:
+    for registry in dask_serialize, dask_deserialize, cuda_serialize, cuda_deserialize:
         registry.register_lazy("cupy", _register)
     if "cupy" in sys.modules:
         _register()
@@ -25,19 +42,38 @@ def install() -> None:
 
 def _register() -> None:
     array_type = sys.modules["cupy"].ndarray
-    dask_serialize.register(array_type, _serialize)
+    dask_serialize.register(array_type, partial(_serialize, to_host))
     dask_deserialize.register(array_type, _deserialize)
+    # These two are for UCX, which sends device memory as it is.
+    cuda_serialize.register(array_type, partial(_serialize, lambda x: device(True).finished(x)))
+    cuda_deserialize.register(array_type, _deserialize_on_device)
 
 
-def _serialize(tile: Tile) -> tuple[dict[str, Any], list[memoryview]]:
+def _serialize(densify: Callable[[Tile], Tile], tile: Tile) -> tuple[dict[str, Any], list[Any]]:
     column_major = tile.ndim > 1 and tile.strides[0] < tile.strides[-1]
-    dense = to_host(tile.T if column_major else tile)
+    dense = densify(tile.T if column_major else tile)
     strides = dense.strides[::-1] if column_major else dense.strides
     header = {"shape": tile.shape, "typestr": tile.dtype.str, "strides": strides}
-    return header, [dense.reshape(-1).view(np.uint8).data]
+    frame = dense.reshape(-1).view(np.uint8)
+    return header, [frame if is_cupy(frame) else frame.data]
+
+
+def _deserialize_on_device(header: dict[str, Any], frames: list[Any]) -> Tile:
+    """The frame is outside the pool, so it is copied and dropped."""
+    cupy = sys.modules["cupy"]
+    memory = cupy.asarray(frames[0]).data
+    arrived = cupy.ndarray(header["shape"], header["typestr"], memory, header["strides"])
+    return device(needs_cuda=True).receive(arrived)
 
 
 def _deserialize(header: dict[str, Any], frames: list[memoryview]) -> Tile:
-    array: Any = np.ndarray(header["shape"], header["typestr"], frames[0], 0, header["strides"])
-    receive = device(needs_cuda=True).receive
-    return receive(array) if array.flags.c_contiguous else receive(array.T).T
+    return device(needs_cuda=True).receive(_view(header, frames))
+
+
+def _view(header: dict[str, Any], frames: list[memoryview]) -> HostArray:
+    return np.ndarray(header["shape"], header["typestr"], frames[0], 0, header["strides"])
+
+
+def host_view(header: dict[str, Any], frames: list[memoryview]) -> HostArray | None:
+    """What distributed has serialized, if that is a CuPy array."""
+    return _view(header["sub-header"], frames) if header.get("type") == "cupy.ndarray" else None

@@ -1,19 +1,14 @@
-"""Shared memory that lives exactly as long as some graph can still read it.
-
-The memory is a memfd, which other processes of the same user open through /proc. It has no name
-in /dev/shm, so that directory's size does not limit it and a killed process leaves nothing.
+"""Shared arrays that live exactly as long as some graph or view can still read them.
 
 The client may drop a graph as soon as it has sent it, while the scheduler needs the data for as
-long as it might recompute a task. So the process that unpickles a SharedArray opens a descriptor
-of its own, and says so by writing a ticket into the header. Until then the sender holds on.
+long as it might recompute a task. So the process that unpickles a SharedArray takes a lease of
+its own, and says so by writing a ticket into the header. Until then the sender holds on.
 """
 
 import itertools
-import mmap
 import os
 import time
 import weakref
-from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from threading import Lock, Thread
@@ -21,27 +16,39 @@ from typing import Any
 
 import numpy as np
 import psutil
+from distributed.system import MEMORY_LIMIT
 
 from graphmgpu.backends._base import DType, HostArray
-from graphmgpu.runtime._mapped import MappedArray
+from graphmgpu.backends._host import region_of
+from graphmgpu.backends._notices import warn_once
+from graphmgpu.backends._pool import Pool
+from graphmgpu.runtime._memfd import (
+    HEADER,
+    TICKET,
+    InMemory,
+    Lease,
+    MakersRegion,
+    Memory,
+    path_of,
+    read_number,
+    write_number,
+)
 
-_HEADER = mmap.PAGESIZE
-_TICKET_BYTES = 8
+#: Below this, an array is cheaper in a message than in shared memory.
+SHARE_FROM_BYTES = 2**20
+
+_POOLED_FROM_BYTES = 2**23
 _PATIENCE = 600  # seconds for which a pickle that nobody loads keeps its memory
 
-
-class _File:
-    def __init__(self, descriptor: int) -> None:
-        weakref.finalize(self, os.close, descriptor)
+shared_pool = Pool(Memory, MEMORY_LIMIT // 4)
 
 
 class Holder:
-    """Keeps shared memory alive. Its pickle is a plain reference, valid while `file` lives."""
+    """Keeps shared memory alive. Its pickle is a plain reference, valid while `lease` lives."""
 
-    def __init__(self, descriptor: int, like: MappedArray) -> None:
-        self.file: object = _File(descriptor)
-        self.descriptor = descriptor
-        self.mapped = replace(like, path=f"/proc/{os.getpid()}/fd/{descriptor}")
+    def __init__(self, mapped: InMemory, lease: Lease) -> None:
+        self.mapped = mapped
+        self.lease: Lease | None = lease
 
     def __getitem__(self, box: Any) -> HostArray:
         return self.mapped[box]
@@ -52,38 +59,96 @@ class Holder:
     def __reduce__(self) -> tuple[Any, ...]:
         return replace, (self.mapped,)
 
-    def last_ticket(self) -> int:
-        return int.from_bytes(os.pread(self.descriptor, _TICKET_BYTES, 0))
-
 
 class SharedArray(Holder):
-    def __init__(self, shape: tuple[int, ...], dtype: DType, fortran: bool = False) -> None:
-        descriptor = os.memfd_create("graphmgpu")
-        inode = os.fstat(descriptor).st_ino
+    """An array in memory that this process has made."""
+
+    def __init__(self, mapped: InMemory, lease: Lease, memory: Memory) -> None:
+        super().__init__(mapped, lease)
+        self._memory = memory
+
+    @classmethod
+    def new(cls, shape: tuple[int, ...], dtype: DType, fortran: bool = False) -> "SharedArray":
         strides = tuple(
             dtype.itemsize * prod(shape[:axis] if fortran else shape[axis + 1 :])
             for axis in range(len(shape))
         )
-        super().__init__(descriptor, MappedArray("", inode, _HEADER, shape, strides, dtype, True))
-        os.fchmod(descriptor, 0o600)
-        os.ftruncate(descriptor, _HEADER + prod(shape) * dtype.itemsize)
 
-    def freeze(self) -> None:
-        """Make every later view read-only."""
+        def claim(memory: Memory) -> SharedArray:
+            path, stamp = path_of(memory.descriptor), memory.new_stamp()
+            mapped = InMemory(path, memory.inode, HEADER, shape, strides, dtype, True, path, stamp)
+            return cls(mapped, Lease(mapped), memory)
+
+        size = prod(shape) * dtype.itemsize
+        return claim(Memory(size)) if size < _POOLED_FROM_BYTES else shared_pool.take(size, claim)
+
+    @classmethod
+    def behind(cls, array: HostArray) -> "SharedArray | None":
+        """For an array that workers use in place, or any view of one."""
+        region = region_of(array)
+        if not (isinstance(region, MakersRegion) and region.shared and array.size):
+            return None
+        whole = region.shared()
+        if not isinstance(whole, SharedArray) or whole.lease is None:
+            return None
+        if whole.mapped.path != path_of(whole._memory.descriptor):
+            return None  # this process is a fork of its maker
+        mapped = replace(
+            whole.mapped,
+            offset=array.ctypes.data - region.address,
+            shape=array.shape,
+            strides=array.strides,
+            dtype=array.dtype,
+        )
+        return cls(mapped, whole.lease, whole._memory)
+
+    def array(self, in_place: bool = False) -> HostArray:
+        """The data, which stays for as long as any view of it does."""
+        mapped, region = self.mapped, self._memory.region
+        array: HostArray = np.ndarray(mapped.shape, mapped.dtype, region, HEADER, mapped.strides)
+        region.shared = weakref.ref(self) if in_place else None
+        weakref.finalize(array, id, self).atexit = False
+        return array
+
+    def freeze(self) -> "SharedArray":
+        """Make workers' views read-only."""
         self.mapped = replace(self.mapped, writable=False)
+        return self
+
+    def abandon(self) -> None:
+        """Never reuse this memory, as a task may still write to it."""
+        shared_pool.forget(self._memory)
+
+    def last_ticket(self) -> int:
+        return read_number(self._memory.descriptor, TICKET)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _adopt, (self.mapped, _loans.lend(self))
 
 
-def _adopt(mapped: MappedArray, ticket: int) -> Holder | MappedArray:
+def try_sharing(shape: tuple[int, ...], dtype: DType, fortran: bool = False) -> SharedArray | None:
+    """A new shared array, or one warning and None if the system has none to give."""
+    if not hasattr(os, "memfd_create"):
+        return None  # only Linux has it, and nothing can be done about that
     try:
-        holder = Holder(mapped.open(os.O_RDWR), mapped)
+        # Each costs descriptors, and sockets must never run short of them.
+        if psutil.Process().num_fds() < os.sysconf("SC_OPEN_MAX") // 2:
+            return SharedArray.new(shape, dtype, fortran)
+        reason = "half of the open files allowed are in use; raise ulimit -n"
+    except OSError as error:
+        reason = error.strerror or str(error)
+    warn_once("sharing", f"shared memory is short ({reason}), so arrays take a slower route")
+    return None
+
+
+def _adopt(mapped: InMemory, ticket: int) -> Holder | InMemory:
+    try:
+        lease = Lease(mapped)
     except OSError:
         return mapped  # raising here would lose the whole message; the task that reads it fails
-    if ticket > holder.last_ticket():
-        os.pwrite(holder.descriptor, ticket.to_bytes(_TICKET_BYTES), 0)
-    return holder
+    if ticket > read_number(lease.descriptor, TICKET):
+        write_number(lease.descriptor, TICKET, ticket)
+    return Holder(replace(mapped, path=path_of(lease.descriptor)), lease)
 
 
 class _Loans:
@@ -115,34 +180,3 @@ class _Loans:
 
 
 _loans = _Loans()
-
-
-def has_descriptors_to_spare() -> bool:
-    """Each shared array costs descriptors, and sockets must never run short of them."""
-    return psutil.Process().num_fds() < os.sysconf("SC_OPEN_MAX") // 2
-
-
-class Probe:
-    """Tells whether another process can map this one's shared memory and files."""
-
-    def __init__(self) -> None:
-        self.array = SharedArray((1,), np.dtype(np.uint8)) if hasattr(os, "memfd_create") else None
-
-    def challenge(self) -> tuple[MappedArray | None, str]:
-        return self.array.mapped if self.array else None, _file_system()
-
-
-def passes(mapped: MappedArray | None, file_system: str) -> bool:
-    """Answer a probe's challenge."""
-    if mapped is not None and file_system and file_system == _file_system():
-        with suppress(OSError):
-            os.close(mapped.open(os.O_RDWR))
-            return True
-    return False
-
-
-def _file_system() -> str:
-    """Equal in two processes if a path means the same file to both."""
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        return boot.read() + os.readlink("/proc/self/ns/mnt")
-    return ""

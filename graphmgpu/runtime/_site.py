@@ -1,5 +1,6 @@
 """Where a graph that is built now will run: the current cluster, or this process."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,11 +11,13 @@ from dask.system import CPU_COUNT
 from distributed import Client, get_client
 from distributed.system import MEMORY_LIMIT
 
+from graphmgpu.backends import _notices
+from graphmgpu.backends._base import DType
 from graphmgpu.plan._machine import DEFAULT_SHARE, GPU_LANES, Machine
-from graphmgpu.runtime import _serialization, _shared
-from graphmgpu.runtime._placement import WORKERS_CHANGED, Leases, Placement
+from graphmgpu.runtime import _probe, _serialization, _speed
+from graphmgpu.runtime._placement import WORKERS_CHANGED, Leases, Placement, Replicas, seating
 from graphmgpu.runtime._process import own_gpu
-from graphmgpu.runtime._worker import WorkerSetup, report
+from graphmgpu.runtime._worker import Report, WorkerSetup, report
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,16 @@ class Site:
     machine: Machine
     clustered: bool  # tasks run in other processes
     shares_memory: bool  # they can map this process's shared memory and files
+    #: By rank, if they differ. The machine has those for double precision.
+    single_speeds: tuple[float, ...] = ()
+
+    def machine_for(self, dtype: DType) -> Machine:
+        """Cards differ far more in double precision than in single."""
+        return (
+            replace(self.machine, speeds=self.single_speeds)
+            if dtype.char in "efF"
+            else self.machine
+        )
 
 
 @dataclass
@@ -74,28 +87,56 @@ def prepare(client: Client, setup: WorkerSetup) -> None:
     """Install the plugins, unless another client of this cluster already has."""
     survey = _Survey()
     client.subscribe_topic(WORKERS_CHANGED, survey.forget)
-    for plugin in Placement(), Leases(), setup:
+    client.subscribe_topic(_notices.TOPIC, lambda event: _notices.warn_once(*event[1]))
+    for plugin in Placement(), Leases(), Replicas(), setup:
         client.register_plugin(plugin)
     _serialization.install()
     _surveys[client] = survey
 
 
 def _ask(client: Client) -> Site | None:
-    probe = _shared.Probe()
-    reports = client.run(report, probe.challenge(), on_error="ignore").values()
-    if not reports:
+    probe = _probe.Probe()
+    reports = client.run(report, probe.challenge(), on_error="ignore")
+    ranks = [address for address in client.run_on_scheduler(seating) if address in reports]
+    if not ranks:
         return None
-    workers = [each.machine for each in reports]
+    workers = [each.machine for each in reports.values()]
+    single, double = _speeds(client, ranks, reports)
     machine = Machine(
-        workers=len(workers),
+        workers=len(ranks),
         cuda=all(worker.cuda for worker in workers),
         budget=min(worker.budget for worker in workers),
         host_limit=min(worker.host_limit for worker in workers),
         lanes=max(worker.lanes for worker in workers),
+        budgets=tuple(reports[address].machine.budget for address in ranks),
+        speeds=double,
+        streams_spilled=all(worker.streams_spilled for worker in workers),
     )
-    shared = all(each.shares_memory for each in reports)
-    return Site(
-        machine, True, shared and client.run_on_scheduler(_shared.passes, *probe.challenge())
+    shared = all(each.shares_memory for each in reports.values())
+    shared = shared and client.run_on_scheduler(_probe.passes, *probe.challenge())
+    return Site(machine, True, shared, single)
+
+
+def _speeds(
+    client: Client, ranks: Sequence[str], reports: dict[str, Report]
+) -> tuple[tuple[float, ...], ...]:
+    """In single and double precision. One worker is timed on each GPU and each kind of CPU."""
+    kinds = [reports[address].gpu or reports[address].model for address in ranks]
+    timed = dict(zip(kinds, ranks, strict=True))
+    if len(timed) == 1:
+        return (), ()
+    gpus = [address for address in timed.values() if reports[address].gpu]
+    # CPU workers may share cores, so they take turns.
+    groups = [gpus, *([address] for address in timed.values() if address not in gpus)]
+    rates: dict[str, tuple[float, float]] = {}
+    for group in filter(None, groups):
+        rates |= client.run(_speed.measure, workers=group, on_error="ignore")
+    if len(rates) < len(timed):
+        return (), ()
+    sharers = [kinds.count(kind) if timed[kind] in gpus else 1 for kind in kinds]
+    return tuple(
+        _speed.relative([rates[timed[k]][at] / n for k, n in zip(kinds, sharers, strict=True)])
+        for at in (0, 1)
     )
 
 

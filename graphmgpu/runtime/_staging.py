@@ -1,4 +1,4 @@
-"""Double buffering of the operand panels that kernels cannot read where they lie."""
+"""Buffering of the operand panels that kernels cannot read where they lie."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -14,10 +14,13 @@ class Stager:
     """Supplies one operand of a job's kernels, in place if it can and otherwise by copying.
 
     One copy covers every obstacle: host memory, another dtype, odd strides, several chunks.
-    It goes into one of two buffers, while the kernels still read the other.
+    It goes into one of `count` buffers, while the kernels still read the others.
     """
 
-    def __init__(self, job: Job, capacity: int, dtype: DType, conjugate: bool = False) -> None:
+    def __init__(
+        self, job: Job, capacity: int, dtype: DType, count: int = 2, conjugate: bool = False
+    ) -> None:
+        self._count = count
         self._job = job
         self._capacity = capacity
         self._dtype = dtype
@@ -42,7 +45,7 @@ class Stager:
             job.will_read(piece)
             yield piece
             return
-        if len(self._used) < 2:
+        if len(self._used) < self._count:
             buffer = job.empty((self._capacity,), self._dtype)
         else:
             buffer, last_read = self._used.popleft()

@@ -1,4 +1,4 @@
-"""The functions that workers run. Each is pure: it writes only to buffers that it made."""
+"""The functions that workers run. Each is pure: it writes only to memory that is its own."""
 
 from collections.abc import Iterable, Sequence
 from math import prod
@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphmgpu.backends import _host
 from graphmgpu.backends._base import DType, Tile, is_cupy
 from graphmgpu.runtime._accumulator import Accumulator, Arithmetic
 from graphmgpu.runtime._job import Job
+from graphmgpu.runtime._outlet import Outlet, Part
 from graphmgpu.runtime._process import device
+from graphmgpu.runtime._shared import SHARE_FROM_BYTES, try_sharing
 from graphmgpu.runtime._window import Box, Mosaic, Window
 
 
@@ -33,6 +36,7 @@ def build_tile(
     how: Arithmetic,
     shape: tuple[int, ...],
     final_shape: tuple[int, ...] | None,
+    sink: Part | None,
     seed: Window | None,
     sums: Sequence[Tile],
     diagonals: Sequence[Diagonal],
@@ -48,9 +52,15 @@ def build_tile(
     with device(how.on_device).job() as job:
         tallest = max((stage.rows.stop - stage.rows.start for stage in stages), default=0)
         tile = Accumulator(job, how, shape, tallest)
+        outlet = None
+        if final_shape is not None:
+            form = final_shape, how.dtype, how.on_device, sink, how.transposed
+            outlet = Outlet(job, tile.buffer, *form)
         if prod(shape):
             if seed is not None:
-                tile.start_from(seed.open(), how.beta)
+                # Behind another job there is time for the whole seed.
+                gradually = how.staging.streamed and len(stages) > 1 and not job.behind
+                tile.start_from(seed.open(), how.beta, gradually)
             elif sums:
                 tile.start_from(Mosaic.of(sums[0]), 1)
                 sums = sums[1:]
@@ -58,13 +68,13 @@ def build_tile(
                 tile.add(partial_sum)
             for stage in stages:
                 _run_stage(tile, stage)
+                if outlet and stage.triangle is not None:
+                    outlet.send(stage.rows)
             tile.settle()
+        result = outlet.close() if outlet else tile.buffer
         # The search comes last, so that the device is already busy while the host looks.
         _refuse_singular(_zeros(job, diagonals))
-        if final_shape is None:
-            return tile.buffer
-        stored = tile.buffer.T if how.transposed else tile.buffer
-        return job.deliver(stored.reshape(final_shape), how.dtype, how.on_device)
+        return result
 
 
 def _run_stage(tile: Accumulator, stage: Stage) -> None:
@@ -108,15 +118,26 @@ def place_tile(
     with device(cuda).job() as job:
         tile = job.empty(mosaic.shape, dtype)
         job.fill(tile, mosaic)
-        return job.deliver(tile.reshape(final_shape), dtype, cuda)
+        return Outlet(job, tile, final_shape, dtype, cuda).close()
 
 
 def to_host(tile: Tile) -> Tile:
     if not is_cupy(tile):
         return tile
-    result = np.empty(tile.shape, tile.dtype)
-    device(needs_cuda=True).fetch(tile, result)
+    own = device(needs_cuda=True)
+    result = own.backend.host_empty(tile.shape, tile.dtype)
+    own.fetch(tile, result)
     return result
+
+
+def to_shared(tile: Tile) -> Any:
+    """A tile in a form that reaches a process of this host without going through a socket."""
+    large = (type(tile) is np.ndarray or is_cupy(tile)) and tile.nbytes >= SHARE_FROM_BYTES
+    shared = try_sharing(tile.shape, tile.dtype) if large else None
+    if shared is None:
+        return to_host(tile)
+    store_tile(tile, shared.array(), ())
+    return shared.freeze()
 
 
 def store_tile(tile: Tile, target: Any, box: Box) -> None:
@@ -126,6 +147,8 @@ def store_tile(tile: Tile, target: Any, box: Box) -> None:
         raise ValueError(f"a tile has shape {np.shape(tile)} where chunks promise {view.shape}")
     if is_cupy(tile):
         device(needs_cuda=True).fetch(tile, view)
+    elif type(tile) is np.ndarray and type(view) in (np.ndarray, np.memmap):
+        _host.copy(view, tile)
     else:
         view[...] = tile
 

@@ -1,56 +1,109 @@
 """The worker plugin, and what a worker reports about itself."""
 
+import asyncio
+import socket
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from distributed import Worker, WorkerPlugin
 from distributed.system import MEMORY_LIMIT
 
+from graphmgpu.backends import _notices
 from graphmgpu.backends._discovery import visible_gpus
+from graphmgpu.backends._host import private_pool
 from graphmgpu.plan._machine import DEFAULT_SHARE, GPU_LANES, Machine
-from graphmgpu.runtime import _process, _serialization, _shared
+from graphmgpu.runtime import _probe, _process, _serialization, _speed
+from graphmgpu.runtime._hooks import Hooks
+from graphmgpu.runtime._shared import shared_pool
+
+hooks: WeakKeyDictionary[Worker, Hooks] = WeakKeyDictionary()
 
 
 class WorkerSetup(WorkerPlugin):
-    """Gives a worker its backend and budget. dask-cuda's workers compute on their GPU."""
+    """Gives a worker its backend, budget and routes. dask-cuda's workers compute on their GPU."""
 
     name = "graphmgpu-setup"
     idempotent = True
 
-    def __init__(self, budgets: Mapping[Any, int] | None = None) -> None:
+    def __init__(self, budgets: Mapping[Any, int] | None = None, peer_access: bool = True) -> None:
         self.budgets = budgets or {}  # by worker name; only these are enforced
+        self.peer_access = peer_access
 
     def setup(self, worker: Worker) -> None:
-        _process.configure(_is_dask_cuda(worker), self.budgets.get(worker.name))
+        cuda = _is_dask_cuda(worker)
+        spill_one = getattr(worker.data, "spill_one", None)
+        _process.configure(cuda, self.budgets.get(worker.name), spill_one)
         _serialization.install()
+        hooks[worker] = Hooks(worker, cuda, self.peer_access)
+        if worker.nanny:  # it has a process to itself
+            _notices.redirect(partial(_warn_clients, worker))
+            private_pool.limit = shared_pool.limit = _host_limit(worker) // 8
 
     def teardown(self, worker: Worker) -> None:
+        if installed := hooks.pop(worker, None):
+            installed.remove()
+        _notices.redirect(None)
         _process.unconfigure()  # the worker may have lived in the client's process
+
+
+def _warn_clients(worker: Worker, topic: str, message: str) -> None:
+    worker.log_event(_notices.TOPIC, (topic, message))
 
 
 def _is_dask_cuda(worker: Worker) -> bool:
     return any(preload.name == "dask_cuda.initialize" for preload in worker.preloads)
 
 
+def _host_limit(worker: Worker) -> int:
+    return int(worker.memory_manager.memory_limit or MEMORY_LIMIT)
+
+
 class Report(NamedTuple):
+    name: str
+    host: str
+    model: str
+    gpu: str | None  # its UUID
     machine: Machine  # of this worker alone
     shares_memory: bool
 
 
 def report(challenge: tuple[Any, ...], dask_worker: Worker) -> Report:
-    cuda = _is_dask_cuda(dask_worker)
-    host_limit = dask_worker.memory_manager.memory_limit or MEMORY_LIMIT
+    gpu = visible_gpus()[0] if _is_dask_cuda(dask_worker) else None
+    host_limit = _host_limit(dask_worker)
     setup = dask_worker.plugins.get(WorkerSetup.name)
     budget = setup.budgets.get(dask_worker.name) if isinstance(setup, WorkerSetup) else None
-    if cuda and budget is None:
+    if gpu and budget is None:
         # On the user's own cluster, the point at which dask-cuda spills stands for the budget.
         spill_at = getattr(getattr(dask_worker.data, "device_buffer", None), "n", None)
-        budget = int(spill_at or DEFAULT_SHARE * visible_gpus()[0].memory)
+        budget = int(spill_at or DEFAULT_SHARE * gpu.memory)
     budget = int(budget or DEFAULT_SHARE * host_limit)
-    lanes = GPU_LANES if cuda else dask_worker.state.nthreads
-    return Report(Machine(1, cuda, budget, host_limit, lanes), _shared.passes(*challenge))
+    lanes = GPU_LANES if gpu else dask_worker.state.nthreads
+    streams = hasattr(dask_worker.data, "spill_one")
+    return Report(
+        str(dask_worker.name),
+        socket.gethostname(),
+        gpu.name if gpu else _speed.processor(),
+        gpu.uuid if gpu else None,
+        Machine(1, gpu is not None, budget, host_limit, lanes, streams_spilled=streams),
+        _probe.passes(*challenge),
+    )
 
 
 def drain() -> None:
     """Wait until this worker's device has done the work of every task that has returned."""
     _process.device().drain()
+
+
+async def until_written(name: str, dask_worker: Worker) -> None:
+    """Wait for the tasks of a failed array that are running here."""
+    running = {key for key in dask_worker.active_keys if isinstance(key, tuple) and key[0] == name}
+    while running & dask_worker.active_keys:
+        await asyncio.sleep(0.01)
+
+
+async def time_route(sender: str, size: int, dask_worker: Worker) -> tuple[str, str, float]:
+    """The route from a sender to this worker, the reason for it, and its bytes per second."""
+    links = hooks[dask_worker].links
+    return *await links.route_from(sender), await links.rate_from(sender, size)

@@ -5,6 +5,8 @@ stream. A task can therefore return a tile whose kernels are still queued, and a
 that dask runs on that tile will wait for them.
 """
 
+import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from itertools import pairwise, product, starmap
@@ -14,11 +16,12 @@ from typing import Any
 import cupy
 import numpy as np
 
-from graphmgpu.backends._base import Backend, DType, HostArray, Role, Scalar, Tile
-from graphmgpu.backends._cuda import _kernels, _transfer
+from graphmgpu.backends._base import Backend, DType, Exported, HostArray, Role, Scalar, Tile
+from graphmgpu.backends._cuda import _direct, _kernels, _peer, _transfer
 from graphmgpu.backends._cuda._cublas import Handle
+from graphmgpu.backends._host import pinnable_empty
 from graphmgpu.backends._substitution import solve_by_halves
-from graphmgpu.plan._machine import GPU_LANES
+from graphmgpu.plan._machine import FULL_WORKSPACE, GPU_LANES, workspace_bytes
 from graphmgpu.plan._tiling import even
 
 # On Hopper, cuBLAS takes a large float64 product faster in blocks of this side than in one call.
@@ -40,7 +43,7 @@ class CudaEvent:
 
 class CudaStream:
     def __init__(self, pinned: _transfer.PinnedPool, role: Role) -> None:
-        self._raw = cupy.cuda.Stream(non_blocking=False, priority=-1 if role == "urgent" else 0)
+        self._raw = cupy.cuda.Stream(non_blocking=False, priority=0 if role == "compute" else -1)
         self._pinned = pinned
         self.turn: AbstractContextManager[Any] = Lock()
         if role != "copy":
@@ -52,20 +55,33 @@ class CudaStream:
     def follow(self, event: CudaEvent) -> None:
         self._raw.wait_event(event.raw)
 
-    def copy(self, target: Tile, source: Tile) -> None:
+    def copy(self, target: Tile, source: Tile) -> bool:
         if _is_here(source):
             with self._raw:
                 cupy.copyto(target, source, casting="unsafe")
-        else:
-            host = source.get() if isinstance(source, cupy.ndarray) else source
-            _transfer.upload(self._pinned, self._raw, target, host)
+            return False
+        host = source.get() if isinstance(source, cupy.ndarray) else source
+        if _direct.try_copy(self._raw, target, host, upward=True):
+            return True
+        _transfer.upload(self._pinned, self._raw, target, host)
+        return False
 
     def download(self, source: Tile, target: HostArray) -> None:
         if not _transfer.can_transfer(source):
             dense = _empty(source.shape, source.dtype)
             self.copy(dense, source)
             source = dense
-        _transfer.download(self._pinned, self._raw, source, target)
+        if self.try_download(source, target):
+            self.record().wait()
+        else:
+            _transfer.download(self._pinned, self._raw, source, target)
+
+    def try_download(self, source: Tile, target: HostArray) -> bool:
+        return _direct.try_copy(self._raw, source, target, upward=False)
+
+    def call(self, function: Callable[..., Any], *arguments: Tile) -> Any:
+        with self._raw:
+            return function(*arguments)
 
     def combine(self, target: Tile, scale: Scalar, addend: Tile | None = None) -> None:
         with self._raw:
@@ -136,11 +152,16 @@ class CudaBackend(Backend):
     def allocation(self, array: Tile) -> int | None:
         return int(array.data.mem.ptr) if _is_here(array) else None
 
+    def host_empty(self, shape: tuple[int, ...], dtype: DType) -> HostArray:
+        return pinnable_empty(shape, dtype)
+
     def operand_dtype(self, dtype: DType) -> DType:
         return dtype  # cuBLAS multiplies float16 into a float32 accumulator
 
     def limit(self, budget: int) -> None:
-        cupy.get_default_memory_pool().set_limit(size=budget)
+        cupy.get_default_memory_pool().set_limit(size=budget - workspace_bytes(budget))
+        if workspace_bytes(budget) < FULL_WORKSPACE:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":16:8")  # 128 KiB for each handle
 
     def join_caller(self) -> bool:
         current = cupy.cuda.get_current_stream()
@@ -148,6 +169,18 @@ class CudaBackend(Backend):
             return True
         current.synchronize()
         return False
+
+    def bus_id(self) -> str:
+        return _peer.bus_id()
+
+    def can_read(self, bus_id: str) -> bool:
+        return _peer.can_read(bus_id)
+
+    def export(self, tile: Tile) -> Exported:
+        return _peer.export(tile)
+
+    def queue_import(self, stream: Any, target: Tile, source: Exported) -> Callable[[], None]:
+        return _peer.queue_import(stream._raw, target, source)
 
 
 def _is_here(array: Tile) -> bool:

@@ -1,4 +1,4 @@
-"""Copies between any host array and the device, through a pool of pinned memory."""
+"""Copies between any host array and the device, packed into blocks of pinned memory."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -9,12 +9,14 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
 
+from graphmgpu.backends import _host
 from graphmgpu.backends._base import HostArray, Tile
+from graphmgpu.backends._cuda import _direct
+from graphmgpu.backends._strips import Strip
 
-_BLOCK_BYTES = 8 * 2**20
-_BLOCKS = 12
+_BLOCK_BYTES = 16 * 2**20
+_BLOCKS = 8
 
 
 @dataclass
@@ -39,7 +41,8 @@ class PinnedPool:
         with self._lock:
             if self._slab is None:
                 size = _BLOCKS * _BLOCK_BYTES
-                self._slab = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
+                self._slab = _host.PrivateRegion.of_size(size)
+                _direct.pin(self._slab, 0)  # if that is refused, the driver stages the copies
                 for memory in np.frombuffer(self._slab, np.uint8, size).reshape(_BLOCKS, -1):
                     self.give(_Block(memory, cupy.cuda.Event(disable_timing=True)))
         block = self._free.get()
@@ -55,8 +58,8 @@ def upload(pool: PinnedPool, stream: Any, target: Tile, source: HostArray) -> No
     for band, host_band in _bands(target, source):
         block = pool.take()
         try:
-            np.copyto(block.shaped_like(band), host_band, casting="unsafe")
-            _queue_copy(stream, band, block, runtime.memcpyHostToDevice)
+            _host.copy(block.shaped_like(band), host_band)
+            _queue_copy(stream, band, block, upward=True)
         finally:
             pool.give(block)
 
@@ -68,14 +71,13 @@ def download(pool: PinnedPool, stream: Any, source: Tile, target: HostArray) -> 
     def land() -> None:
         block, band, host_band = travelling[0]
         block.last_use.synchronize()
-        with np.errstate(all="ignore"):
-            np.copyto(host_band, block.shaped_like(band), casting="unsafe")
+        _host.copy(host_band, block.shaped_like(band))
         pool.give(travelling.popleft()[0])
 
     try:
         for band, host_band in _bands(source, target):
             travelling.append((pool.take(), band, host_band))
-            _queue_copy(stream, band, travelling[-1][0], runtime.memcpyDeviceToHost)
+            _queue_copy(stream, band, travelling[-1][0], upward=False)
             if len(travelling) == 2:
                 land()
         if travelling:
@@ -85,16 +87,11 @@ def download(pool: PinnedPool, stream: Any, source: Tile, target: HostArray) -> 
             pool.give(block)
 
 
-def _queue_copy(stream: Any, band: Tile, block: _Block, kind: int) -> None:
-    device, host = band.data.ptr, block.memory.ctypes.data
-    upward = kind == runtime.memcpyHostToDevice
-    if band.flags.c_contiguous:
-        ends = (device, host) if upward else (host, device)
-        runtime.memcpyAsync(*ends, band.nbytes, kind, stream.ptr)
-    else:
-        width, pitch = band.shape[1] * band.itemsize, band.strides[0]
-        pitched = (device, pitch, host, width) if upward else (host, width, device, pitch)
-        runtime.memcpy2DAsync(*pitched, width, len(band), kind, stream.ptr)
+def _queue_copy(stream: Any, band: Tile, block: _Block, upward: bool) -> None:
+    height = 1 if band.flags.c_contiguous else len(band)
+    width = band.nbytes // height
+    strip = Strip(0, 0, band.strides[0], width, width, height)
+    _direct.queue(stream, band.data.ptr, block.memory.ctypes.data, strip, upward)
     block.last_use.record(stream)
 
 

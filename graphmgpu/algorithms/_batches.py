@@ -1,0 +1,45 @@
+"""The user's function over batches of independent rows."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import dask.array as da
+
+from graphmgpu.algorithms._blocks import Blocks
+from graphmgpu.algorithms._graph import Graph, writable
+from graphmgpu.algorithms._operand import Operand
+from graphmgpu.plan._batches import plan_batches
+from graphmgpu.plan._machine import Machine
+from graphmgpu.runtime._batches import Batching, Row, run_batches
+from graphmgpu.runtime._window import Source
+
+
+@writable
+def batches(
+    function: Callable[..., Any],
+    x: Operand,
+    scratch: tuple[Row, ...],
+    out: Row,
+    machine: Machine,
+    *,
+    sink: Source | None = None,
+) -> da.Array:
+    count, row_shape = x.shape[0], x.shape[1:]
+    sizes = _bytes((row_shape, x.dtype)), sum(map(_bytes, scratch)), _bytes(out)
+    plan = plan_batches(count, *sizes, x.held_itemsize > 0, machine)
+    machine.require(plan.working_bytes)
+    how = Batching(function, plan.batch, x.dtype, scratch, out, x.on_device)
+
+    edges = (plan.rows, *((0, extent) for extent in out[0]))
+    graph = Graph("map-batches", edges, range(len(edges)), sink)
+    block = Blocks(graph, "x", x, (plan.rows, *((0, extent) for extent in row_shape)), machine)
+    for i, owner in enumerate(plan.owners):
+        tile, rows = (i, *(0 for _ in out[0])), block((i, *(0 for _ in row_shape)), owner)
+        graph.add(graph.tile_key(tile), owner, run_batches, how, rows, graph.sink_of(tile))
+    return graph.array(out[1], x.on_device)
+
+
+def _bytes(row: Row) -> int:
+    shape, dtype = row
+    return prod(shape) * dtype.itemsize

@@ -1,0 +1,76 @@
+"""Tasks that bring a tile to a worker once for all its uses there, and not before there is room."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from dask.typing import Key
+
+from graphmgpu.algorithms._graph import Graph
+from graphmgpu.plan._windows import Windows
+from graphmgpu.runtime._placement import TaskRef, all_done, hold
+
+
+class Stored(NamedTuple):
+    """A task's result, and the rank that is expected to have it."""
+
+    key: Key
+    size: int
+    owner: int
+
+
+class _Reader:
+    def __init__(self, capacity: int) -> None:
+        self.windows = Windows(capacity)
+        self.tasks: list[TaskRef] = []
+        self.held: dict[Hashable, TaskRef] = {}
+        self.gate: list[TaskRef] = []  # the latest marker
+        self.passed = 0  # the tasks that it follows
+
+
+class Crossings:
+    """Left to itself, dask fetches the inputs of every ready task at once, and keeps or drops the
+    copies as it sees fit. Here each window of a tile is a `hold` task on the reader. If it needs
+    the room of an earlier window, it depends on a marker that follows that window's last task.
+    """
+
+    def __init__(self, graph: Graph, capacities: Sequence[int], most_bytes: int) -> None:
+        """`most_bytes` is the size of all tiles that might cross."""
+        self.workers = len(capacities)
+        #: Whether any window has to end before the job does.
+        self.tight = self.workers > 1 and most_bytes > min(capacities)
+        #: That of the task being planned, if tasks have turns.
+        self.turn: float | None = None
+        self._graph = graph
+        self._readers = [_Reader(capacity) for capacity in capacities]
+        self._made = 0
+
+    def bring(self, tile: Stored, rank: int) -> Key:
+        """The key under which the next task of this rank finds the tile."""
+        if tile.owner == rank:
+            return tile.key
+        reader = self._readers[rank]
+        if tile.key in reader.windows:
+            reader.windows.use((tile.key,))
+            return reader.held[tile.key].key
+        passed = reader.windows.open(tile.key, tile.size)
+        if passed > reader.passed:
+            since = reader.tasks[reader.passed : passed]
+            reader.gate = [self._add("room", rank, all_done, *reader.gate, *since)]
+            reader.passed = passed
+        reader.held[tile.key] = self._add("fetch", rank, hold, TaskRef(tile.key), *reader.gate)
+        return reader.held[tile.key].key
+
+    def served(self, rank: int, task: TaskRef) -> TaskRef:
+        """Say which task the tiles brought to a rank since the last call were for."""
+        if self.tight:
+            reader = self._readers[rank]
+            reader.tasks.append(task)
+            reader.windows.task += 1
+        return task
+
+    def _add(
+        self, purpose: str, rank: int, function: Callable[..., object], *inputs: TaskRef
+    ) -> TaskRef:
+        self._made += 1
+        key = self._graph.key(purpose, self._made)
+        return self._graph.add(key, rank, function, *inputs, turn=self.turn, clerical=True)

@@ -1,0 +1,93 @@
+"""Copies that the device makes by itself, to and from host memory that we may pin."""
+
+from threading import Lock
+from typing import Any
+
+from cupy.cuda import runtime
+
+from graphmgpu.backends._base import HostArray, Tile
+from graphmgpu.backends._chores import chores
+from graphmgpu.backends._host import Region, region_of
+from graphmgpu.backends._notices import warn_once
+from graphmgpu.backends._strips import Strip, strips, within_segments
+
+#: Memory is pinned in segments of this size, as copies first need them. The driver refuses a copy
+#: that spans two.
+_SEGMENT = 256 * 2**20
+_PORTABLE = 1
+_LARGEST_PITCH = 2**31 - 1
+
+_lock = Lock()
+_pinned_bytes = 0
+_ceiling = float("inf")  # the total at which the driver has refused
+
+
+def try_copy(stream: Any, device: Tile, host: HostArray, upward: bool) -> bool:
+    """Queue the copy, unless it needs the processor's help."""
+    region = region_of(host)
+    if region is None or host.dtype != device.dtype or host.shape != device.shape:
+        return False
+    whole = strips(device.shape, device.itemsize, device.strides, host.strides)
+    if whole is None or any(s.height > 1 and s.device_pitch > _LARGEST_PITCH for s in whole):
+        return False
+    if (reached := region.pinnable()) is None:
+        return False
+    offset = host.ctypes.data - region.address
+    parts = [
+        part
+        for strip in whole
+        for part in within_segments(strip._replace(host=strip.host + offset), _SEGMENT)
+    ]
+    if not all(pin(reached, at) for at in sorted({p.host - p.host % _SEGMENT for p in parts})):
+        return False
+    for part in parts:
+        queue(stream, device.data.ptr, reached.address, part, upward)
+    return True
+
+
+def queue(stream: Any, device: int, host: int, strip: Strip, upward: bool) -> None:
+    ends = (device + strip.device, strip.device_pitch), (host + strip.host, strip.host_pitch)
+    target, source = ends if upward else ends[::-1]
+    kind = runtime.memcpyHostToDevice if upward else runtime.memcpyDeviceToHost
+    if strip.height == 1:
+        runtime.memcpyAsync(target[0], source[0], strip.width, kind, stream.ptr)
+    else:
+        runtime.memcpy2DAsync(*target, *source, strip.width, strip.height, kind, stream.ptr)
+
+
+def pin(region: Region, offset: int) -> bool:
+    """Pin the segment that starts here."""
+    global _pinned_bytes, _ceiling
+    if offset in region.pinned:
+        return True
+    size = min(_SEGMENT, len(region) - offset)
+    with _lock:
+        if offset in region.pinned:
+            return True
+        if _pinned_bytes + size >= _ceiling:
+            return False
+        try:
+            runtime.hostRegister(region.address + offset, size, _PORTABLE)
+        except runtime.CUDARuntimeError as error:
+            _ceiling = _pinned_bytes + size
+            warn_once(
+                "pinning",
+                f"host memory cannot be pinned ({error.args[0].partition(':')[0]}), so copies to "
+                "and from the GPU are slower; raise the lock limit (ulimit -l)",
+            )
+            return False
+        _pinned_bytes += size
+        chores.start()
+        region.unpin = _unpin
+        region.pinned.add(offset)
+    region.after_pinning(offset, size)
+    return True
+
+
+def _unpin(region: Region) -> None:
+    global _pinned_bytes
+    runtime.deviceSynchronize()
+    for offset in region.pinned:
+        runtime.hostUnregister(region.address + offset)
+        with _lock:
+            _pinned_bytes -= min(_SEGMENT, len(region) - offset)

@@ -1,0 +1,126 @@
+"""Host memory that a device can reach, and copies between host arrays."""
+
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+from dask.system import CPU_COUNT
+from distributed.system import MEMORY_LIMIT
+
+from graphmgpu.backends._base import DType, HostArray
+from graphmgpu.backends._chores import chores
+from graphmgpu.backends._pool import Pool
+
+#: Smaller arrays are left to the allocator.
+POOLED_FROM_BYTES = 2**22
+
+_COPY_THREADS = min(8, CPU_COUNT)  # more are slower
+_BYTES_PER_THREAD = 2**21
+
+
+class Region(mmap.mmap):
+    """Memory that this library has mapped. It stays mapped until it has been unpinned."""
+
+    #: Set by whoever pins it.
+    unpin: Callable[["Region"], None] | None = None
+
+    @cached_property
+    def address(self) -> int:
+        return int(np.frombuffer(self, np.uint8, 1).ctypes.data)
+
+    @cached_property
+    def pinned(self) -> set[int]:
+        """The offsets of its pinned segments."""
+        return set()
+
+    def pinnable(self) -> "Region | None":
+        """The map of this same memory through which a device may reach it."""
+        return None
+
+    def after_pinning(self, offset: int, size: int) -> None:
+        pass
+
+    def __del__(self) -> None:
+        if self.unpin is not None:
+            # Unpinning waits for the device. The chore keeps this object alive until then.
+            chores.soon(partial(self.unpin, self))
+
+
+class PrivateRegion(Region):
+    @classmethod
+    def of_size(cls, size: int) -> "PrivateRegion":
+        try:
+            region = cls(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise MemoryError(f"{size} bytes of host memory are not to be had: {error}") from None
+        with suppress(OSError, AttributeError):
+            region.madvise(mmap.MADV_HUGEPAGE)
+        return region
+
+    def pinnable(self) -> Region:
+        return self
+
+
+def region_of(array: HostArray) -> Region | None:
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return owner if isinstance(owner, Region) else None
+
+
+class _PrivateBuffer:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._region = PrivateRegion.of_size(size)
+        self._user: Callable[[], object] = lambda: None
+
+    def is_idle(self) -> bool:
+        return self._user() is None
+
+    def array(self, shape: tuple[int, ...], dtype: DType) -> HostArray:
+        array: HostArray = np.ndarray(shape, dtype, self._region)
+        self._user = weakref.ref(array)  # every view refers to it
+        return array
+
+
+private_pool = Pool(_PrivateBuffer, MEMORY_LIMIT // 8)
+
+
+def pinnable_empty(shape: tuple[int, ...], dtype: DType) -> HostArray:
+    """An array of this process's own, which stays pinned for the next one of its size."""
+    size = prod(shape) * dtype.itemsize
+    if size < POOLED_FROM_BYTES:
+        return np.empty(shape, dtype)
+    return private_pool.take(size, lambda buffer: buffer.array(shape, dtype))
+
+
+def copy(target: HostArray, source: HostArray) -> None:
+    """Copy and convert. One thread reaches a quarter of the bus's rate, so several take part."""
+    parts = min(_COPY_THREADS, target.nbytes // _BYTES_PER_THREAD)
+    if parts < 2 or target.dtype.hasobject or np.may_share_memory(target, source):
+        _copy_part(target, source)
+        return
+    # Along the slowest axis that is long enough to be shared out.
+    axis = max(
+        range(target.ndim), key=lambda at: (min(target.shape[at], parts), abs(target.strides[at]))
+    )
+    arrays = np.asarray(target), np.broadcast_to(source, target.shape)
+    list(_copiers(os.getpid()).map(_copy_part, *(np.array_split(x, parts, axis) for x in arrays)))
+
+
+def _copy_part(target: HostArray, source: HostArray) -> None:
+    with np.errstate(all="ignore"):
+        np.copyto(target, source, casting="unsafe")
+
+
+@cache
+def _copiers(process: int) -> ThreadPoolExecutor:
+    """Threads do not survive a fork, so each process has its own."""
+    return ThreadPoolExecutor(_COPY_THREADS, "graphmgpu-copy")

@@ -1,0 +1,87 @@
+"""Blocks for operands that stay in host memory and pass through the device in thin panels.
+
+A result block of h by w takes 2 h w flops for every h + w entries that it uploads. An H100 on
+PCIe 5 therefore needs sides of about 8000 to hide its copies, and more to have time to spare.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from graphmgpu.plan._machine import Machine, running_bytes, stored_bytes, workspace_bytes
+from graphmgpu.plan._ownership import BALANCED
+from graphmgpu.plan._runs import Staging, working_bytes
+from graphmgpu.plan._tiling import Edges, counts, even, usual_side, widest
+
+
+class Blocking(NamedTuple):
+    rows: Edges
+    columns: Edges
+    staging: Staging
+
+
+def outgrows(machine: Machine, device_bytes: int) -> bool:
+    """Whether so much of a job's device data is spilled that it is best streamed too."""
+    alone = machine.workers == 1 and machine.streams_spilled
+    return alone and device_bytes > stored_bytes(machine.budget)
+
+
+def product_blocking(
+    shape: tuple[int, int], itemsize: int, machine: Machine, on_device: bool, beat: int
+) -> Blocking | None:
+    """The largest blocks that fit and share out well, if they are larger than `beat` squared."""
+    side = usual_side(machine)
+    for height, width in _halving(2 * side, 2 * side, beat):
+        blocking = _blocking(shape, height, width, side)
+        down, across = counts(blocking.rows, blocking.columns)
+        # Nothing hides the download of a worker's last block, so large blocks must be many.
+        fewest = {4 * side**2: 8, 2 * side**2: 2}.get(height * width, 1) * machine.workers
+        if (
+            down * across >= fewest
+            and machine.ownership((down, across)).balance >= BALANCED
+            and _fits(blocking, itemsize, machine, on_device)
+        ):
+            return blocking
+    return None
+
+
+def solve_blocking(
+    shape: tuple[int, int], itemsize: int, machine: Machine, on_device: bool, beat: int
+) -> Blocking | None:
+    """Tall strips of the solution. A strip needs no other worker's, and reads the rows that it
+    has solved from the device, so that only the triangle passes by.
+    """
+    side = width = usual_side(machine)
+    while machine.ownership((1, *counts(even(shape[1], width)))).balance < BALANCED:
+        width //= 2
+        if width < side // 4:
+            return None
+    for height, narrowed in _halving(4 * side, width, beat):
+        blocking = _blocking(shape, height, narrowed, side)
+        if _fits(blocking, itemsize, machine, on_device):
+            return blocking
+    return None
+
+
+def _halving(height: int, width: int, beat: int) -> Iterator[tuple[int, int]]:
+    while height * width > beat**2:
+        yield height, width
+        height, width = (height // 2, width) if height > width else (height, width // 2)
+
+
+def _blocking(shape: tuple[int, int], height: int, width: int, side: int) -> Blocking:
+    rows, reach = even(shape[0], height), min(width, side)
+    staging = Staging(reach // 4, min(reach, widest(rows)), streamed=True)
+    return Blocking(rows, even(shape[1], width), staging)
+
+
+def _fits(blocking: Blocking, itemsize: int, machine: Machine, on_device: bool) -> bool:
+    rows, columns, staging = blocking
+    room, budget = running_bytes(machine.budget), machine.budget
+    if machine.cuda and not on_device:
+        # The job stores nothing on the device, and other tiles there can make way.
+        room = max(room, min(2 * room, budget - budget // 16 - workspace_bytes(budget)))
+    return working_bytes(
+        (rows, columns), staging, itemsize, machine.lanes, machine
+    ) <= room and widest(rows) * widest(columns) * itemsize <= machine.host_limit // (
+        16 if machine.cuda else 32
+    )

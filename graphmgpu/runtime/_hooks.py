@@ -1,0 +1,96 @@
+"""Where a dask worker is made to use our routes and to leave spilled tiles where they are.
+
+dask still decides what is fetched, from whom and when. This replaces three methods of one worker,
+which are not public API; all such use of a worker is in this module.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from dask.typing import Key
+from distributed import Worker
+from distributed.comm import Comm
+from distributed.core import Status
+from distributed.metrics import time
+from distributed.worker_state_machine import GatherDepSuccessEvent, StateMachineEvent
+
+from graphmgpu.plan._routes import DASK
+from graphmgpu.runtime._links import Links
+from graphmgpu.runtime._parcels import PARCEL_FROM_BYTES
+from graphmgpu.runtime._placement import place_of
+from graphmgpu.runtime._serialization import host_copies
+from graphmgpu.runtime._tasks import store_tile, to_host, to_shared
+from graphmgpu.runtime._transport import Transport, until_made
+
+logger = logging.getLogger(__name__)
+
+
+class Hooks:
+    def __init__(self, worker: Worker, cuda: bool, peer_access: bool) -> None:
+        self._worker = worker
+        self._transport = Transport(worker, cuda)
+        self.links = Links(worker, self._transport, peer_access)
+        self.bytes_by_route: Counter[str] = Counter()
+        vars(worker).update(gather_dep=self._gather_dep, execute=self._execute)
+        worker.handlers["get_data"] = self._get_data
+
+    def remove(self) -> None:
+        worker = self._worker
+        del worker.gather_dep, worker.execute
+        worker.handlers["get_data"] = worker.get_data
+        self.links.close()
+        self._transport.close()
+
+    async def _gather_dep(
+        self, peer: str, to_gather: Collection[Key], total_nbytes: int, *, stimulus_id: str
+    ) -> StateMachineEvent:
+        worker = self._worker
+        if total_nbytes >= PARCEL_FROM_BYTES and worker.status in (Status.running, Status.paused):
+            try:
+                route = (await self.links.route_from(peer)).route
+                if route != DASK:
+                    return await self._borrow(peer, route, to_gather, total_nbytes)
+            except Exception as error:
+                # dask's own attempt either works or reports the failure in the way dask expects.
+                logger.info("Fetching from %s through dask, after %r", peer, error)
+        event = await type(worker).gather_dep(
+            worker, peer, to_gather, total_nbytes, stimulus_id=stimulus_id
+        )
+        if isinstance(event, GatherDepSuccessEvent):
+            self.bytes_by_route[DASK] += total_nbytes
+        return event
+
+    async def _borrow(
+        self, peer: str, route: str, keys: Collection[Key], total_nbytes: int
+    ) -> StateMachineEvent:
+        worker, start = self._worker, time()
+        data = await self._transport.borrow(peer, route, keys)
+        worker._update_metrics_received_data(
+            start=start, stop=time(), data=data, cause=worker._get_cause(keys), worker=peer
+        )
+        self.bytes_by_route[route] += total_nbytes
+        return GatherDepSuccessEvent(
+            worker=peer, total_nbytes=total_nbytes, data=data, stimulus_id=f"borrowed-{time()}"
+        )
+
+    async def _get_data(
+        self,
+        comm: Comm,
+        keys: Collection[Key],
+        who: str | None = None,
+        serializers: list[str] | None = None,
+    ) -> Any:
+        """A transport that reads device memory must not find a tile half made."""
+        on_device = getattr(self._worker.data, "device", {})
+        for key in keys:
+            await until_made(on_device.get(key))
+        return await self._worker.get_data(comm, keys, who, serializers)
+
+    async def _execute(self, key: Key, *, stimulus_id: str) -> StateMachineEvent:
+        worker = self._worker
+        task = getattr(worker.state.tasks.get(key), "run_spec", None)
+        collects = any(getattr(task, "func", None) is f for f in (store_tile, to_host, to_shared))
+        with host_copies(collects or place_of(task) is not None):
+            return await type(worker).execute(worker, key, stimulus_id=stimulus_id)

@@ -1,0 +1,60 @@
+"""How fast a worker multiplies, so that unlike workers get unlike shares."""
+
+import asyncio
+import os
+import platform
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from math import isqrt
+
+import numpy as np
+from dask.system import CPU_COUNT
+
+from graphmgpu.plan._machine import running_bytes
+from graphmgpu.runtime._process import device
+
+#: Workers that reach this part of the fastest one's rate count as its equals.
+_ALIKE = 0.75
+_PRODUCTS = 6
+
+
+def processor() -> str:
+    """A name that is equal for CPU workers which there is no reason to time."""
+    model = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
+        model = next(line for line in lines if "model name" in line).partition(":")[2].strip()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else CPU_COUNT
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    return f"{model}, {min(cores, int(threads)) if threads.isdigit() else cores} threads"
+
+
+async def measure() -> tuple[float, float]:
+    """This worker's flops per second in single and in double precision."""
+    return await asyncio.to_thread(lambda: (_rate("float32"), _rate("float64")))
+
+
+@cache
+def _rate(dtype: str) -> float:
+    own = device()
+    side = 4096 if own.backend.asynchronous else 768
+    if own.budget is not None:
+        side = max(16, min(side, isqrt(running_bytes(own.budget) // (3 * 8))))
+    spans = []
+    with own.job() as job:
+        a, b, c = (job.empty((side, side), np.dtype(dtype)) for _ in range(3))
+        with job.computing() as compute:
+            compute.combine(a, 0)
+            compute.combine(b, 0)
+            for _ in range(_PRODUCTS):
+                start = compute.record()
+                compute.gemm(1, a, b, 0, c)
+                spans.append((start, compute.record()))
+    spans[-1][1].wait()
+    return 2 * side**3 / min(stop.seconds_since(start) for start, stop in spans)
+
+
+def relative(rates: Sequence[float]) -> tuple[float, ...]:
+    """Each rate as a part of the largest, or nothing if all are alike."""
+    parts = [rate / max(rates) for rate in rates]
+    return () if min(parts) >= _ALIKE else tuple(1 if p >= _ALIKE else p for p in parts)
