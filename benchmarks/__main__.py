@@ -1,6 +1,8 @@
 """The command."""
 
 import re
+from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
 
 import click
@@ -9,9 +11,22 @@ from benchmarks import building
 from benchmarks.cases import CASES
 from graphmgpu.backends._discovery import usable_gpu
 
+PARTS = ["rates", "streaming", "largest", "plain", "spilling", "routes", "batches", "building"]
+
+
+def _report(part: str, shrink: int, repeats: int) -> Iterable[str]:
+    if part == "building":
+        return building.report(64 // shrink, repeats)
+    if usable_gpu() is None:
+        raise click.ClickException(f"{part} needs a GPU and CuPy; try --only building")
+    module = import_module(f"benchmarks.{part}")
+    if part == "rates":
+        return module.report([case.shrunk(shrink) for case in CASES], repeats)
+    return module.report(shrink, repeats)
+
 
 @click.command()
-@click.option("--only", type=click.Choice(["rates", "building"]), help="Run one part.")
+@click.option("--only", type=click.Choice(PARTS), multiple=True, help="Run this part; repeatable.")
 @click.option("--repeats", default=5, show_default=True, type=click.IntRange(min=1))
 @click.option(
     "--shrink", default=1, type=click.IntRange(1, 32), help="Divide all sizes, for a smaller GPU."
@@ -22,17 +37,10 @@ from graphmgpu.backends._discovery import usable_gpu
     type=click.Path(exists=True, dir_okay=False, writable=True, path_type=Path),
     help="Also replace the marked tables in this page, such as docs/performance.md.",
 )
-def main(only: str | None, repeats: int, shrink: int, page: Path | None) -> None:
-    """Time graphmgpu beside cuBLAS and dask.array, check each result, and print the tables."""
-    parts = {"building": building.report(64 // shrink, repeats)}
-    if only != "building":
-        if usable_gpu() is None:
-            raise click.ClickException("the rates need a GPU and CuPy; try --only building")
-        from benchmarks import rates
-
-        parts["rates"] = rates.report([case.shrunk(shrink) for case in CASES], repeats)
-    for name in [only] if only else parts:
-        table = "\n".join(parts[name])
+def main(only: tuple[str, ...], repeats: int, shrink: int, page: Path | None) -> None:
+    """Time graphmgpu beside its peers, check each result, and print the tables."""
+    for name in only or PARTS:
+        table = "\n".join(_report(name, shrink, repeats))
         click.echo(table + "\n")
         if page is not None:
             marked = rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"

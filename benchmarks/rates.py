@@ -1,6 +1,5 @@
 """graphmgpu, one cuBLAS call and stock dask.array, on the same operands and the same GPU."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,10 +19,8 @@ from distributed import Client, futures_of, wait
 import graphmgpu as gm
 from benchmarks import allocations, on_worker
 from benchmarks.cases import Case
+from benchmarks.timing import REST, log
 
-#: Seconds before each timed call. A GPU at its power limit is faster after a rest, so every
-#: contender gets the same one.
-_REST = 0.3
 _STOCK_GRIDS = (8, 4, 2, 1)
 
 
@@ -62,13 +59,13 @@ class Bench:
         ]
         held: list[da.Array] = self.client.persist([then(array) for array in arrays])
         wait(held)
-        time.sleep(_REST)
+        time.sleep(REST)
         self.ask(on_worker.trim)
         return held
 
     def run(self, call: Callable[[], da.Array]) -> tuple[float, da.Array]:
         """The seconds from the call until the device is idle."""
-        time.sleep(_REST)
+        time.sleep(REST)
         start = time.perf_counter()
         result = call().persist()
         wait(result)
@@ -111,14 +108,14 @@ class Bench:
                 if times[0] < best[0]:
                     times += [self.run(call)[0] for _ in range(2)]
                 best = min(best, (median(times), chunk))
-                _log(f"  dask.array, chunks of {chunk}: {times}")
+                log(f"  dask.array, chunks of {chunk}: {times}")
             except MemoryError:
-                _log(f"  dask.array, chunks of {chunk}: out of memory")
+                log(f"  dask.array, chunks of {chunk}: out of memory")
             del call, operands
         return best
 
     def measure(self, case: Case) -> Row:
-        time.sleep(_REST)  # for the worker to hear that the last operands are gone
+        time.sleep(REST)  # for the worker to hear that the last operands are gone
         self.ask(on_worker.prepare, case)
         call = _call(case, gm.matmul, gm.solve_triangular, self.operands(case, None, gm.to_device))
         counts = self.count_allocations(call), self.count_allocations(call)
@@ -126,7 +123,7 @@ class Bench:
         ours, theirs = [], []
         for _ in range(self.repeats):
             result = None
-            time.sleep(_REST)
+            time.sleep(REST)
             theirs.append(self.ask(on_worker.time_cublas, case))
             seconds, result = self.run(call)
             ours.append(seconds)
@@ -138,7 +135,7 @@ class Bench:
         extra = self.ask(on_worker.used_bytes) - self.idle_bytes - 2 * data
         error = self.checked(case, result)
         self.checked(case, None)
-        _log(f"{case}\n  graphmgpu: {ours}\n  cuBLAS: {theirs}\n  {extra=} {counts=} {error=}")
+        log(f"{case}\n  graphmgpu: {ours}\n  cuBLAS: {theirs}\n  {extra=} {counts=} {error=}")
         del call, result
         return Row(case, median(ours), median(theirs), *self.stock(case), extra, counts, error)
 
@@ -157,10 +154,6 @@ def _call(
         if case.kind == "solve"
         else partial(matmul, *operands)
     )
-
-
-def _log(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def report(cases: list[Case], repeats: int) -> Iterator[str]:

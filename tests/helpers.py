@@ -1,7 +1,10 @@
 """Random operands in every form, and the checks that all results must pass."""
 
+import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -36,6 +39,12 @@ def triangle(n, dtype="float64", seed=0):
     return (a + np.diag(1 + np.arange(n) % 3)).astype(dtype)
 
 
+def hosted(values):
+    array = gm.host_empty(values.shape, values.dtype)
+    array[...] = values
+    return array
+
+
 @dataclass(frozen=True)
 class Form:
     """One way of handing an array to an operation."""
@@ -62,12 +71,14 @@ class Form:
                 np.diff([0, *at, n]).tolist() for at, n in zip(cuts, array.shape, strict=True)
             ]
             return da.from_array(array, tuple(map(tuple, chunks)))
+        if self.kind == "hosted":
+            return hosted(array)
         if self.kind == "device":
             return gm.to_device(array, tile=int(rng.choice([8, 11, 64])))
         return array
 
 
-KINDS = ["numpy", "device", "chunked", "transposed", "fortran", "reversed", "swapped"]
+KINDS = ["numpy", "device", "hosted", "chunked", "transposed", "fortran", "reversed", "swapped"]
 forms = st.builds(Form, st.sampled_from(KINDS), seeds)
 
 
@@ -96,3 +107,19 @@ def eventually(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
+
+
+def cluster_of(backend, workers, budget=None, **settings):
+    memory = {"memory": {"device": budget}, "dashboard": "off"}
+    return gm.Cluster({"backend": backend, "workers": workers} | memory | settings)
+
+
+def shared_files(pid="self"):
+    """The inodes of the library's shared memory that a process has open or mapped."""
+    with open(f"/proc/{pid}/maps") as maps:
+        found = {int(line.split()[4]) for line in maps if "memfd:graphmgpu" in line}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(OSError):
+            if "memfd:graphmgpu" in os.readlink(link):
+                found.add(link.stat().st_ino)
+    return found

@@ -73,7 +73,7 @@ def test_the_working_set_is_what_the_plan_projects_and_tasks_are_timed(backend):
 
     a = random((512, 512), "int32")  # converting it makes every backend stage both operands
     with gm.Cluster({"backend": backend, "workers": 1, "dashboard": "off"}) as cluster:
-        c = gm.gemm(a, a, 0, alpha=1.0, beta=0, tile=256)
+        c = gm.gemm(a, a, 0, alpha=1.0, beta=0, tile=256).persist()
         np.testing.assert_array_equal(gm.to_numpy(c), a @ a)
         ((peak, working, timings),) = on_workers(cluster, records)
 

@@ -70,16 +70,15 @@ def test_a_product_takes_each_step_once_within_the_budget(m, k, n, machine):
 def test_a_solve_takes_each_earlier_row_once_and_in_a_possible_order(n, width, lower, machine):
     plan = plan_solve(matrix(n, n), matrix(n, width), False, lower, 8, machine, None)
     assert plan.working_bytes <= machine.budget // 2
-    if plan.whole:
-        assert (machine.workers, len(plan.runs)) == (1, 1)
-        return
     for (i, _), steps in steps_by_tile(plan).items():
-        assert steps == sorted(plan.sweep[: plan.sweep.index(i)])
+        assert steps == sorted(plan.sweep[: plan.sweep.index(plan.bands_of(i)[0])])
     solved = set()
     for run in plan.runs:
-        assert {(k, run.tile[1]) for k in run.steps} <= solved
+        i, j = run.tile
+        assert {(k, j) for k in run.steps} <= solved
         if run.final:
-            solved.add(run.tile)
+            solved |= {(k, j) for k in plan.bands_of(i)}
+    assert solved == set(product(plan.sweep, range(len(plan.edges[1]) - 1)))
 
 
 @pytest.mark.parametrize(("workers", "grid"), [(1, (1, 1)), (4, (2, 2)), (6, (2, 3)), (7, (1, 7))])
@@ -117,7 +116,7 @@ def test_resident_operands_need_one_task_per_tile(chunk, side):
 
 @pytest.mark.parametrize("workers", [2, 3, 4, 8])
 def test_a_tall_product_is_split_where_its_rows_are(workers):
-    machine = gpus(workers)
+    machine = gpus(workers, 80 * GIB)  # so that a worker's rows make one panel
     x, owner = distributed((2**22, 512), machine)
     transpose = matrix(512, 2**22, chunks=x.chunks[::-1], transposed=True)
     plan = plan_product(transpose, x, 8, machine, None)

@@ -12,8 +12,8 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.typing import Key
 
-from graphmgpu.algorithms._device_array import DeviceArray
 from graphmgpu.algorithms._operand import Chunked, InPlace, Operand
+from graphmgpu.algorithms._results import DeviceArray, HostResult
 from graphmgpu.backends._base import DType
 from graphmgpu.plan._runs import Run
 from graphmgpu.plan._tiling import Edges, sizes
@@ -45,7 +45,7 @@ def writable(build: Callable[P, da.Array]) -> Callable[P, da.Array]:
     @wraps(build)
     def building(*arguments: P.args, **keywords: P.kwargs) -> da.Array:
         array = build(*arguments, **keywords)
-        if not isinstance(array, DeviceArray):
+        if isinstance(array, HostResult):
             array.dask.layers[array.name].rebuild = partial(build, *arguments, **keywords)
         return array
 
@@ -170,4 +170,4 @@ class Graph:
         ndim = len(self.chunks)
         if on_device:
             return DeviceArray(graph, self.name, self.chunks, meta=cupy_meta(ndim, dtype))
-        return da.Array(graph, self.name, self.chunks, meta=np.empty((0,) * ndim, dtype))
+        return HostResult(graph, self.name, self.chunks, meta=np.empty((0,) * ndim, dtype))

@@ -1,11 +1,27 @@
-"""The type of results that have CuPy tiles."""
+"""The kinds of dask array that operations return."""
 
 from typing import Any
 
 import dask.array as da
 import numpy as np
 
+from graphmgpu.runtime._shared import SHARE_FROM_BYTES
+from graphmgpu.runtime._site import current_client, site_of
 from graphmgpu.runtime._tasks import to_host
+
+
+class HostResult(da.Array):
+    """A dask array whose NumPy tiles reach a client on the workers' host without a socket."""
+
+    __slots__ = ()
+
+    def compute(self, **kwargs: Any) -> Any:
+        from graphmgpu.algorithms._collect import collect  # which builds on this module
+
+        client = None if kwargs or self.nbytes < SHARE_FROM_BYTES else current_client()
+        if client is None or not site_of(client).shares_memory:
+            return super().compute(**kwargs)
+        return collect(self, np.empty(self.shape, self.dtype))
 
 
 class DeviceArray(da.Array):
