@@ -32,8 +32,9 @@ def report(shrink: int, repeats: int) -> Iterator[str]:
         with timing.cluster(budget=budget) as cluster:
             cluster.client.run(on_worker.synchronize)
             idle = driver.used_bytes()
-            with driver.Peak() as peak:
-                ours = through_device(case, a, b, out, repeats)
+            ours = through_device(case, a, b, out, repeats)
+            with driver.Peak() as peak:  # apart, as asking the driver takes time
+                through_device(case, a, b, out, 1)
         with cublasxt.pinned(a, b, out):
             theirs, block = cublasxt.best(case, a, b, out, shrink)
         yield (

@@ -9,7 +9,7 @@ from threading import Event
 import numpy as np
 import pytest
 from distributed import wait
-from helpers import cluster_of, random, triangle
+from helpers import cluster_of, eventually, random, triangle
 
 import graphmgpu as gm
 from graphmgpu.backends._base import is_cupy
@@ -121,7 +121,7 @@ def check_crossings(client, tile, count):
     )
     assert least <= moved.total() <= 1.1 * least
     np.testing.assert_allclose(gm.to_numpy(c) @ v, a @ (b @ v), atol=1e-9)
-    client.cancel(c)
+    c = None
 
     x = gm.solve_triangular(left, right, lower=True, tile=tile).persist()
     wait(x)
@@ -142,18 +142,21 @@ def test_a_tile_crosses_once(where):
     assert check_crossings(where.client, 384, 4) <= {IPC, SHARED}
 
 
-def stored_tiles(dask_worker):
-    """Watches the bytes of distinct arrays that a worker has, until called again."""
-    if watch := getattr(dask_worker, "watch", None):
+def working_set(dask_worker):
+    """Watches a worker's task buffers and the tiles that it has fetched, until called again."""
+    if watch := vars(dask_worker).pop("watch", None):
         watch["over"] = True
-        del dask_worker.watch
         return watch["peak"]
     watch = dask_worker.watch = {"over": False, "peak": 0}
 
     async def look():
         while not watch["over"]:
-            tiles = {id(v): v.nbytes for v in dask_worker.data.values() if hasattr(v, "nbytes")}
-            watch["peak"] = max(watch["peak"], sum(tiles.values()) + device().working_bytes)
+            fetched = {
+                id(tile): getattr(tile, "nbytes", 0)
+                for key, tile in dask_worker.data.items()
+                if "-fetch-" in key[0] or dask_worker.state.tasks[key].run_spec is None
+            }
+            watch["peak"] = max(watch["peak"], sum(fetched.values()) + device().working_bytes)
             await asyncio.sleep(0.002)
 
     dask_worker.loop.add_callback(look)
@@ -162,15 +165,25 @@ def stored_tiles(dask_worker):
 
 @pytest.mark.parametrize("workers", [2, 4])
 def test_under_a_small_budget_the_peak_is_inside_it_and_tiles_still_cross_once(workers):
-    # A worker's own tiles fill three quarters of its budget, and all that it needs would not fit.
     tile, count = 192, 12
-    share = 8 * (tile * count) ** 2 // workers
-    budget = int(3.9 * share)
+    needed_from_others = 8 * (tile * count) ** 2 // 2  # by each worker, for the product
+    budget = needed_from_others // 2
     with cluster_of("cpu", workers, budget) as cluster:
-        cluster.client.run(stored_tiles)
+        cluster.client.run(working_set)
         assert check_crossings(cluster.client, tile, count) == {SHARED}
-        peaks = cluster.client.run(stored_tiles).values()
-    assert all(3 * share <= peak <= budget for peak in peaks)
+        peaks = cluster.client.run(working_set).values()
+    assert budget / 10 < min(peaks) <= max(peaks) <= budget
+
+
+def test_an_owner_keeps_its_tile_when_dask_drops_copies(where):
+    if where.workers == 1:
+        pytest.skip("needs two workers")
+    client, x = where.client, gm.to_device(random((40, 40)), tile=10).persist()
+    wait(x)
+    owners = client.who_has(x)
+    client.replicate(x)
+    client.amm.run_once()
+    eventually(lambda: client.who_has(x) == owners)
 
 
 def test_tiles_of_any_layout_cross_unchanged(where):

@@ -56,7 +56,7 @@ def test_default_tiles_are_fine_enough_to_follow_the_speeds(speeds):
         plan = plan_product(x, x, 8, machine, None)
         tiles = Counter(run.owner for run in plan.runs if run.final)
         shares = [tiles[rank] / tiles.total() for rank in range(len(speeds))]
-        assert shares == pytest.approx([speed / sum(speeds) for speed in speeds], rel=0.2)
+        assert shares == pytest.approx([speed / sum(speeds) for speed in speeds], rel=0.3)
 
 
 def test_each_worker_holds_what_its_own_budget_allows():

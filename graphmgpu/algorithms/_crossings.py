@@ -7,7 +7,8 @@ from dask.typing import Key
 
 from graphmgpu.algorithms._graph import Graph
 from graphmgpu.plan._windows import Windows
-from graphmgpu.runtime._placement import TaskRef, all_done, hold
+from graphmgpu.runtime._placement import TaskRef
+from graphmgpu.runtime._replicas import all_done, hold
 
 
 class Stored(NamedTuple):

@@ -3,6 +3,7 @@
 import warnings
 from contextlib import ExitStack
 from importlib.util import find_spec
+from tempfile import TemporaryDirectory
 from typing import Self
 
 from dask.system import CPU_COUNT
@@ -52,13 +53,14 @@ class Cluster:
             raise ConfigError(f"{origin}: {error}") from None
         with ExitStack() as stack:
             stack.callback(shared_pool.clear)
+            locks = _locks(self._seats, stack)
             workers = launch(self._seats, settings)
             stack.callback(workers.close)
             self.client = Client(workers)
             stack.callback(self.client.close)
             self.client.wait_for_workers(len(self._seats))
             budgets = {name: seat.budget for name, seat in enumerate(self._seats)}
-            prepare(self.client, WorkerSetup(budgets, settings.peer_access))
+            prepare(self.client, WorkerSetup(budgets, settings.peer_access, locks))
             self._stack = stack.pop_all()
 
     def close(self) -> None:
@@ -92,6 +94,14 @@ def _roster(settings: Settings) -> list[Seat]:
         message = f"starting CPU workers, as {obstacle}; 'backend: cpu' silences this"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     return cpu_roster(settings, MEMORY_LIMIT, CPU_COUNT)
+
+
+def _locks(seats: list[Seat], stack: ExitStack) -> dict[int, str]:
+    """For each worker that shares its GPU, the file by which they take turns."""
+    gpus = [seat.gpu.uuid if seat.gpu else None for seat in seats]
+    sharing = [name for name, gpu in enumerate(gpus) if gpu and gpus.count(gpu) > 1]
+    folder = stack.enter_context(TemporaryDirectory(prefix="graphmgpu-")) if sharing else ""
+    return {name: f"{folder}/{gpus.index(gpus[name])}" for name in sharing}
 
 
 def _check_protocol(settings: Settings, seats: list[Seat]) -> None:

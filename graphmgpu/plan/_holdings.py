@@ -63,7 +63,7 @@ class Holdings:
         reuse = steps * (right + self.left_tile * (2 if right else 1))
         if self.machine.workers == 1 or reuse <= window:
             return None
-        if self.result_share > stored_bytes(self.machine.budget):
-            return None  # the sums would not fit either
+        if self.machine.cuda and self.result_share > stored_bytes(self.machine.budget):
+            return None  # the sums would spill at every step
         length = window // (2 * (right + self.left_tile))
         return max(1, min(length, *self.panel_lengths()))

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import ceil, prod
 
-#: Work counts as balanced if the workers are busy for this part of the time, on average.
-BALANCED = 0.85
+#: Shares are fair if workers are busy for this part of the time, on average. For unlike workers
+#: the bar is higher, as giving a slow one nothing at all can pass the lower.
+_FAIR_AMONG_EQUALS = 0.85
+_FAIR_AMONG_UNLIKE = 0.95
 
 
 class Ownership:
@@ -18,7 +20,7 @@ class Ownership:
     """
 
     rows: int  # workers that share one column of tiles
-    balance: float  # the part of the time that workers are busy, if all tiles are equal work
+    fair: bool  # if all tiles are equal work
 
     @staticmethod
     @lru_cache(maxsize=256)
@@ -37,7 +39,7 @@ class Grid(Ownership):
     rows: int
     columns: int
     counts: tuple[int, ...]
-    balance: float
+    fair: bool
 
     def owner(self, *index: int) -> int:
         *stack, i, j = index
@@ -58,7 +60,8 @@ def _grid(counts: tuple[int, ...], workers: int) -> Grid:
         return down * across, down + across
 
     rows = min((rows for rows in range(1, workers + 1) if workers % rows == 0), key=cost)
-    return Grid(rows, workers // rows, counts, prod(counts[-2:]) / (workers * cost(rows)[0]))
+    busy = prod(counts[-2:]) / (workers * cost(rows)[0])
+    return Grid(rows, workers // rows, counts, busy >= _FAIR_AMONG_EQUALS)
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Dealt(Ownership):
     rows: int
     ranks: tuple[int, ...]
     strides: tuple[int, ...]  # from a tile's index to its place in `ranks`
-    balance: float
+    fair: bool
 
     def owner(self, *index: int) -> int:
         return self.ranks[sum(at * step for at, step in zip(index, self.strides, strict=True))]
@@ -76,15 +79,15 @@ class Dealt(Ownership):
 
 def _dealt(counts: tuple[int, ...], speeds: tuple[float, ...]) -> Dealt:
     # Whole columns move the least, so they are dealt if that is fair enough.
-    ranks, balance = _deal(counts[-1], speeds)
-    if balance >= BALANCED:
-        return Dealt(1, ranks, (0,) * (len(counts) - 1) + (1,), balance)
-    ranks, balance = _deal(prod(counts), speeds)
+    ranks, fair = _deal(counts[-1], speeds)
+    if fair:
+        return Dealt(1, ranks, (0,) * (len(counts) - 1) + (1,), fair)
+    ranks, fair = _deal(prod(counts), speeds)
     strides = tuple(prod(counts[axis + 1 :]) for axis in range(len(counts)))
-    return Dealt(min(len(speeds), counts[-2]), ranks, strides, balance)
+    return Dealt(min(len(speeds), counts[-2]), ranks, strides, fair)
 
 
-def _deal(pieces: int, speeds: tuple[float, ...]) -> tuple[tuple[int, ...], float]:
+def _deal(pieces: int, speeds: tuple[float, ...]) -> tuple[tuple[int, ...], bool]:
     finishes = sorted((1 / speed, rank) for rank, speed in enumerate(speeds))
     ranks = []
     for _ in range(pieces):
@@ -92,4 +95,4 @@ def _deal(pieces: int, speeds: tuple[float, ...]) -> tuple[tuple[int, ...], floa
         heapq.heapreplace(finishes, (finish + 1 / speeds[rank], rank))
         ranks.append(rank)
     last = max(count / speeds[rank] for rank, count in Counter(ranks).items())
-    return tuple(ranks), pieces / sum(speeds) / last
+    return tuple(ranks), pieces / sum(speeds) / last >= _FAIR_AMONG_UNLIKE

@@ -35,6 +35,7 @@ class Staging(NamedTuple):
     depth: int  # thickness of a panel
     reach: int  # the most rows in a panel of the left operand
     streamed: bool = False  # the blocks were chosen for operands that all come this way
+    right_buffers: int = 2
 
     @property
     def left_buffers(self) -> int:
@@ -96,5 +97,7 @@ def working_bytes(
 ) -> int:
     """Per running task, an accumulator and the staging buffers of each operand."""
     *stack, rows, columns = map(widest, edges)
-    panels = staging.depth * (staging.left_buffers * staging.reach + 2 * columns)
+    panels = staging.depth * (
+        staging.left_buffers * staging.reach + staging.right_buffers * columns
+    )
     return min(machine.lanes, tasks) * prod(stack) * (rows * columns + panels) * itemsize

@@ -2,13 +2,13 @@
 
 A result block of h by w takes 2 h w flops for every h + w entries that it uploads. An H100 on
 PCIe 5 therefore needs sides of about 8000 to hide its copies, and more to have time to spare.
+Panels are 4096 deep, as the bus carries rows of 2048 float64 entries at two thirds of its rate.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphmgpu.plan._machine import Machine, running_bytes, stored_bytes, workspace_bytes
-from graphmgpu.plan._ownership import BALANCED
 from graphmgpu.plan._runs import Staging, working_bytes
 from graphmgpu.plan._tiling import Edges, counts, even, usual_side, widest
 
@@ -31,16 +31,17 @@ def product_blocking(
     """The largest blocks that fit and share out well, if they are larger than `beat` squared."""
     side = usual_side(machine)
     for height, width in _halving(2 * side, 2 * side, beat):
-        blocking = _blocking(shape, height, width, side)
-        down, across = counts(blocking.rows, blocking.columns)
+        rows, columns = even(shape[0], height), even(shape[1], width)
+        down, across = counts(rows, columns)
         # Nothing hides the download of a worker's last block, so large blocks must be many.
         fewest = {4 * side**2: 8, 2 * side**2: 2}.get(height * width, 1) * machine.workers
-        if (
-            down * across >= fewest
-            and machine.ownership((down, across)).balance >= BALANCED
-            and _fits(blocking, itemsize, machine, on_device)
-        ):
-            return blocking
+        if down * across < fewest or not machine.ownership((down, across)).fair:
+            continue
+        reach = min(width, side)
+        for depth in reach // 2, reach // 4:
+            blocking = Blocking(rows, columns, Staging(depth, min(reach, widest(rows)), True))
+            if _fits(blocking, itemsize, machine, on_device):
+                return blocking
     return None
 
 
@@ -51,14 +52,18 @@ def solve_blocking(
     has solved from the device, so that only the triangle passes by.
     """
     side = width = usual_side(machine)
-    while machine.ownership((1, *counts(even(shape[1], width)))).balance < BALANCED:
+    while not machine.ownership((1, *counts(even(shape[1], width)))).fair:
         width //= 2
         if width < side // 4:
             return None
     for height, narrowed in _halving(4 * side, width, beat):
-        blocking = _blocking(shape, height, narrowed, side)
-        if _fits(blocking, itemsize, machine, on_device):
-            return blocking
+        rows, columns = even(shape[0], height), even(shape[1], narrowed)
+        # Thin bands, as a band's right-hand sides upload between two kernels.
+        thickest = min(side // 2, narrowed)
+        for band in thickest, thickest // 2:
+            staging = Staging(band, min(band, widest(rows)), True, 2 if len(rows) > 2 else 0)
+            if _fits(blocking := Blocking(rows, columns, staging), itemsize, machine, on_device):
+                return blocking
     return None
 
 
@@ -66,12 +71,6 @@ def _halving(height: int, width: int, beat: int) -> Iterator[tuple[int, int]]:
     while height * width > beat**2:
         yield height, width
         height, width = (height // 2, width) if height > width else (height, width // 2)
-
-
-def _blocking(shape: tuple[int, int], height: int, width: int, side: int) -> Blocking:
-    rows, reach = even(shape[0], height), min(width, side)
-    staging = Staging(reach // 4, min(reach, widest(rows)), streamed=True)
-    return Blocking(rows, even(shape[1], width), staging)
 
 
 def _fits(blocking: Blocking, itemsize: int, machine: Machine, on_device: bool) -> bool:

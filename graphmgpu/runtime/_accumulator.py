@@ -1,6 +1,7 @@
 """A result tile in the making, and the block operations that update it in place."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 
@@ -9,6 +10,8 @@ from graphmgpu.plan._runs import Staging
 from graphmgpu.runtime._job import Job
 from graphmgpu.runtime._staging import Stager
 from graphmgpu.runtime._window import Mosaic
+
+Done = Callable[[slice], None]
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Accumulator:
         self._right = Stager(job, panel * shape[-1], operand_dtype)
 
     def start_from(self, mosaic: Mosaic, scale: Scalar, gradually: bool = False) -> None:
-        """With `gradually`, rows are uploaded between the panels of a solve, ahead of its sweep."""
+        """With `gradually`, each band of rows is uploaded when a solve first needs it."""
         self._owed = scale
         if gradually:
             bands = self._panels(len(self.buffer))[:: 1 if self._how.lower else -1]
@@ -52,13 +55,10 @@ class Accumulator:
         else:
             self._job.fill(self.buffer, mosaic.broadcast_to(self.buffer.shape))
 
-    def _feed(self) -> None:
-        rows, mosaic = self._seed.popleft()
-        self._job.fill(self.buffer[rows], mosaic)
-
     def _need(self, rows: slice) -> None:
         while any(band.start < rows.stop and rows.start < band.stop for band, _ in self._seed):
-            self._feed()
+            band, mosaic = self._seed.popleft()
+            self._job.fill(self.buffer[band], mosaic)
 
     def add(self, partial_sum: Tile) -> None:
         job, mosaic = self._job, Mosaic.of(partial_sum)
@@ -75,15 +75,20 @@ class Accumulator:
             ):
                 compute.combine(self.buffer[..., rows, :], 1, band)
 
-    def multiply(self, rows: slice, left: Mosaic, right: Mosaic) -> None:
-        """buffer[rows] += alpha * left @ right. Unless nothing is owed, `rows` is all of them."""
+    def multiply(self, rows: slice, left: Mosaic, right: Mosaic, done: Done | None = None) -> None:
+        """buffer[rows] += alpha * left @ right. Unless nothing is owed, `rows` is all of them.
+
+        A streamed product tells `done` of each band of them that it has finished.
+        """
         self._need(rows)
         target = self.buffer[..., rows, :]
         if self._left.in_place(left) and self._right.in_place(right):
             self._gemm(target, left, right)
             return
-        for inner in self._panels(left.shape[-1]):
-            self._gemm(target, left.cut(-1, inner), right.cut(-2, inner))
+        panels = self._panels(left.shape[-1])
+        for inner in panels:
+            last = self._how.staging.streamed and inner is panels[-1]
+            self._gemm(target, left.cut(-1, inner), right.cut(-2, inner), done if last else None)
 
     def substitute(self, rows: slice, triangle: Mosaic) -> None:
         """buffer[rows] = inv(triangle) @ buffer[rows]."""
@@ -113,7 +118,7 @@ class Accumulator:
     def _panels(self, extent: int) -> list[slice]:
         return _cuts(extent, self._how.staging.depth)
 
-    def _gemm(self, target: Tile, left: Mosaic, right: Mosaic) -> None:
+    def _gemm(self, target: Tile, left: Mosaic, right: Mosaic, done: Done | None = None) -> None:
         height = left.shape[-2]
         reach = height if self._left.in_place(left) else self._how.staging.reach
         with self._right.load(right) as b:
@@ -121,8 +126,8 @@ class Accumulator:
                 band = left if height <= reach else left.cut(-2, rows)
                 with self._left.load(band) as a, self._job.computing() as compute:
                     compute.gemm(self._how.alpha, a, b, self._owed, target[..., rows, :])
-                if self._seed:
-                    self._feed()
+                if done:
+                    done(rows)
         self._owed = 1
         self._count(2 * target.size * left.shape[-1])
 

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from math import prod
@@ -15,6 +15,7 @@ from distributed.utils import thread_state
 from graphmgpu.backends._base import Backend, DType, Event, Exported, HostArray, Tile
 from graphmgpu.plan._machine import over_budget
 from graphmgpu.runtime._job import Job, Lane, Timing
+from graphmgpu.runtime._turns import Turns
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Device:
         self.peak_working_bytes = 0
         self._spill_one = spill_one
         self._queueing = Lock()
-        self._halfway: Event | None = None  # of the latest job's uploads
+        self._pacing: Sequence[Event] = ()  # for the next job's uploads
         self._lent = 0
         self._changed = Condition()
         self._free_lanes: list[Lane] | None = None
@@ -55,30 +56,29 @@ class Device:
             backend.limit(budget)
 
     @contextmanager
-    def job(self) -> Iterator[Job]:
+    def job(self, turns: Turns | None = None) -> Iterator[Job]:
         ordered = self.backend.join_caller()
-        job = self._new_job()
+        job = self._new_job(turns)
         try:
             yield job
             job.finish_downloads()
         finally:
             self._hand_over(job, wait=not (ordered and self.backend.asynchronous))
 
-    def _new_job(self) -> Job:
+    def _new_job(self, turns: Turns | None) -> Job:
         if self.backend.asynchronous:
             self._queueing.acquire()
         try:
             lane = self._take_lane()
         except BaseException:
-            self._make_way(None)
+            self._make_way(())
             raise
-        behind = self._halfway if self._busy_lanes() > 1 else None
         parts = self._allocate_for_job, self._unfinished, self._make_way
-        return Job(self.backend, lane, *parts, behind)
+        return Job(self.backend, lane, *parts, self._pacing, turns)
 
-    def _make_way(self, halfway: Event | None) -> None:
+    def _make_way(self, pacing: Sequence[Event]) -> None:
         if self.backend.asynchronous:
-            self._halfway = halfway
+            self._pacing = pacing
             self._queueing.release()
 
     def drain(self) -> None:
@@ -191,7 +191,7 @@ class Device:
         try:
             done = job.end()
         except BaseException:
-            self._free(job.lane, sum(buffer.nbytes for buffer in job.buffers))
+            self._free(job, sum(buffer.nbytes for buffer in job.buffers))
             raise
         allocations = [at for at in map(self.backend.allocation, job.buffers) if at]
         with self._changed:
@@ -214,12 +214,14 @@ class Device:
             # CUDA errors stick to the context, so whatever reads the result raises this one too.
             logger.exception("The device failed while it ran %s", key)
         finally:
-            self._free(job.lane, size, retired=True)
+            self._free(job, size, retired=True)
 
-    def _free(self, lane: Lane, size: int, retired: bool = False) -> None:
+    def _free(self, job: Job, size: int, retired: bool = False) -> None:
+        if job.joined:
+            job.joined.leave()
         with self._changed:
             assert self._free_lanes is not None
-            self._free_lanes.append(lane)
+            self._free_lanes.append(job.lane)
             self.working_bytes -= size
             self._draining -= retired
             self._changed.notify_all()

@@ -1,7 +1,7 @@
 """Where a dask worker is made to use our routes and to leave spilled tiles where they are.
 
 dask still decides what is fetched, from whom and when. This replaces three methods of one worker,
-which are not public API; all such use of a worker is in this module.
+which are not public API.
 """
 
 import logging

@@ -1,6 +1,6 @@
 """One task's use of a device: its streams, its buffers and its clock."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -10,9 +10,13 @@ from dask.typing import Key
 
 from graphmgpu.backends._base import Backend, DType, Event, HostArray, Stream, Tile
 from graphmgpu.backends._host import region_of
+from graphmgpu.runtime._turns import Turns
 from graphmgpu.runtime._window import Mosaic
 
 Activity = Literal["compute", "upload", "download"]
+
+#: About so many uploads of a job can be made before its first kernel has run.
+_EARLY_UPLOADS = 6
 
 
 class Lane(NamedTuple):
@@ -47,13 +51,18 @@ class Job:
         lane: Lane,
         allocate: Callable[[tuple[int, ...], DType, bool], Tile],
         unfinished: dict[int, Event],
-        make_way: Callable[[Event | None], None],
-        behind: Event | None,
+        make_way: Callable[[Sequence[Event]], None],
+        behind: Sequence[Event],
+        turns: Turns | None,
     ) -> None:
-        """`make_way` lets the next job queue its work. Uploads start after `behind`."""
+        """`make_way` lets the next job queue its work. The first uploads each follow one of
+        `behind`, which are uploads of the job before, and so fill the gaps between them.
+        """
         self.backend = backend
         self.lane = lane
-        self.behind = behind
+        self.joined: Turns | None = None
+        self._turns = turns
+        self._behind = behind
         self.buffers: list[Tile] = []
         self.flops = 0
         self.last_kernel: Event | None = None
@@ -61,7 +70,7 @@ class Job:
         self._awaited: list[Event] = []  # by the next kernel
         self._allocate = allocate
         self._unfinished = unfinished
-        self._make_way: Callable[[Event | None], None] | None = make_way
+        self._make_way: Callable[[Sequence[Event]], None] | None = make_way
         self._inputs: list[Tile] = []
         self._spans: list[tuple[Activity, Event, Event]] = []
         self._latest: dict[Activity, Event] = {}
@@ -85,6 +94,10 @@ class Job:
     @contextmanager
     def computing(self) -> Iterator[Stream]:
         """The stream for the next kernels, which follow this job's kernels and uploads."""
+        turns, self._turns = self._turns, None
+        if turns and not self._uploads:  # a job that waits for the bus must not keep others out
+            turns.join()
+            self.joined = turns
         with self._timed("compute", self._compute, self._awaited) as stream:
             yield stream
         self._awaited.clear()
@@ -110,7 +123,7 @@ class Job:
         for _, piece in mosaic.pieces:
             self.will_read(piece, self.lane.upload)
             entries += piece.size if self.backend.allocation(piece) is None else 0
-        after = [self.behind] if self.behind and entries and not self._uploads else []
+        after = self._behind[len(self._uploads) :][:1] if entries else ()
         with self._timed("upload", self.lane.upload, after) as upload:
             for box, piece in mosaic.boxes():
                 if upload.copy(target[box], piece):
@@ -159,8 +172,8 @@ class Job:
         """Called before the host waits for the device."""
         make_way, self._make_way = self._make_way, None
         if make_way is not None:
-            # The next job's first panels take no bandwidth from this one's first.
-            make_way(self._uploads[len(self._uploads) // 2] if self._uploads else None)
+            later = self._uploads[len(self._uploads) // 2 :]
+            make_way(later[:: max(1, len(later) // _EARLY_UPLOADS)][:_EARLY_UPLOADS])
 
     def finish_downloads(self) -> None:
         """Make those that need this thread's help."""

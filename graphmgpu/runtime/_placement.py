@@ -2,8 +2,8 @@
 
 Layer annotations are lost when an array is optimized, and fusion renames keys. So a task carries
 its own place and refuses to be fused, and a scheduler plugin applies the place when the graph
-arrives. This leans on parts of dask that are not public API; all such use of graphs and of the
-scheduler is in this module.
+arrives. This leans on parts of dask that are not public API; such use is kept to this module,
+`_replicas` and `_hooks`.
 """
 
 import time
@@ -20,7 +20,7 @@ from dask.blockwise import Blockwise
 from dask.typing import Key
 from dask.utils import funcname
 from distributed import Scheduler, SchedulerPlugin
-from distributed.scheduler import TaskState, WorkerState
+from distributed.scheduler import TaskState
 
 from graphmgpu.runtime._shared import Holder
 
@@ -174,44 +174,6 @@ class Leases(SchedulerPlugin):
 
     async def close(self) -> None:
         self._files.clear()
-
-
-def hold(tile: Any, _after: None = None) -> Any:
-    """Another worker's tile under a key of its own, which dask frees after its last use here."""
-    return tile
-
-
-def all_done(*_: Any) -> None:
-    """Marks the point in a worker's tasks after which more tiles may come to it."""
-
-
-class Replicas(SchedulerPlugin):
-    """Drops the replica that a `hold` has fetched. dask would keep it as long as the original."""
-
-    name = "graphmgpu-replicas"
-    idempotent = True
-
-    async def start(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._fetching: dict[Key, tuple[TaskState, WorkerState]] = {}
-
-    def transition(self, key: Key, start: str, finish: str, *_: Any, **__: Any) -> None:
-        if finish == "processing":
-            state = self._scheduler.tasks[key]
-            place, worker = place_of(state.run_spec), state.processing_on
-            if place and place.function is hold and worker:
-                tile = self._scheduler.tasks[state.run_spec.args[0].key]  # type: ignore[union-attr]
-                if tile not in worker.has_what:
-                    self._fetching[key] = tile, worker
-        elif key in self._fetching:
-            tile, worker = self._fetching.pop(key)
-            holders = tile.who_has or ()
-            in_use = any(other.processing_on is worker for other in tile.dependents)
-            if finish == "memory" and worker in holders and len(holders) > 1 and not in_use:
-                stimulus = f"graphmgpu-held-{time.time()}"
-                self._scheduler.request_remove_replicas(
-                    worker.address, [tile.key], stimulus_id=stimulus
-                )
 
 
 def seating(dask_scheduler: Scheduler) -> list[str]:

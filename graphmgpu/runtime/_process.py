@@ -3,30 +3,43 @@
 from collections.abc import Callable
 from functools import cache
 from threading import Lock
+from typing import NamedTuple
 
 from graphmgpu.backends._base import DType, Tile
 from graphmgpu.backends._cpu import CpuBackend
 from graphmgpu.backends._discovery import Gpu, usable_gpu
 from graphmgpu.runtime._device import Device
+from graphmgpu.runtime._turns import Turns
+
+
+class Role(NamedTuple):
+    """What a worker's process has been told."""
+
+    cuda: bool
+    budget: int | None = None  # bytes of its device that it may use
+    spill_one: Callable[[], bool] | None = None
+    turns: Turns | None = None  # if other workers have the same GPU
+
 
 _lock = Lock()
 _devices: dict[bool, Device] = {}
-_settings: tuple[bool, int | None] | None = None
-_spill_one: Callable[[], bool] | None = None
+_role: Role | None = None
 
 
-def configure(cuda: bool, budget: int | None, spill_one: Callable[[], bool] | None = None) -> None:
-    """Say what this worker computes on, how many bytes it may use there, and how it makes room."""
-    global _settings, _spill_one
+def configure(role: Role | None) -> None:
+    global _role
     with _lock:
-        _settings, _spill_one = (cuda, budget), spill_one
-        if cuda in _devices and _devices[cuda].budget != budget:
-            del _devices[cuda]
+        _role = role
+        if role and role.cuda in _devices and _devices[role.cuda].budget != role.budget:
+            del _devices[role.cuda]
 
 
-def unconfigure() -> None:
-    global _settings, _spill_one
-    _settings = _spill_one = None
+def turns() -> Turns | None:
+    return _role.turns if _role else None
+
+
+def _spill_one() -> bool:
+    return bool(_role and _role.spill_one and _role.spill_one())
 
 
 @cache
@@ -37,7 +50,7 @@ def own_gpu() -> Gpu | None:
 
 def device(needs_cuda: bool = False) -> Device:
     """The device for a task: this worker's own kind, unless the task must make CuPy tiles."""
-    own_cuda, budget = _settings or (own_gpu() is not None, None)
+    own_cuda, budget, *_ = _role or Role(own_gpu() is not None)
     cuda = own_cuda or needs_cuda
     with _lock:
         if cuda not in _devices:
@@ -50,7 +63,7 @@ def _new_device(cuda: bool, budget: int | None) -> Device:
         return Device(CpuBackend(), budget)
     from graphmgpu.backends._cuda._backend import CudaBackend
 
-    return Device(CudaBackend(), budget, lambda: _spill_one is not None and _spill_one())
+    return Device(CudaBackend(), budget, _spill_one)
 
 
 def cupy_meta(ndim: int, dtype: DType) -> Tile:

@@ -15,8 +15,9 @@ from graphmgpu.backends import _notices
 from graphmgpu.backends._base import DType
 from graphmgpu.plan._machine import DEFAULT_SHARE, GPU_LANES, Machine
 from graphmgpu.runtime import _probe, _serialization, _speed
-from graphmgpu.runtime._placement import WORKERS_CHANGED, Leases, Placement, Replicas, seating
+from graphmgpu.runtime._placement import WORKERS_CHANGED, Leases, Placement, seating
 from graphmgpu.runtime._process import own_gpu
+from graphmgpu.runtime._replicas import Replicas
 from graphmgpu.runtime._worker import Report, WorkerSetup, report
 
 

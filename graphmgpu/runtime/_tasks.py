@@ -11,7 +11,7 @@ from graphmgpu.backends._base import DType, Tile, is_cupy
 from graphmgpu.runtime._accumulator import Accumulator, Arithmetic
 from graphmgpu.runtime._job import Job
 from graphmgpu.runtime._outlet import Outlet, Part
-from graphmgpu.runtime._process import device
+from graphmgpu.runtime._process import device, turns
 from graphmgpu.runtime._shared import SHARE_FROM_BYTES, try_sharing
 from graphmgpu.runtime._window import Box, Mosaic, Window
 
@@ -49,7 +49,7 @@ def build_tile(
     The task fails if `diagonals` hold a zero, or if other tasks have found `zeros`.
     """
     _refuse_singular(zeros)
-    with device(how.on_device).job() as job:
+    with device(how.on_device).job(turns()) as job:
         tallest = max((stage.rows.stop - stage.rows.start for stage in stages), default=0)
         tile = Accumulator(job, how, shape, tallest)
         outlet = None
@@ -58,8 +58,7 @@ def build_tile(
             outlet = Outlet(job, tile.buffer, *form)
         if prod(shape):
             if seed is not None:
-                # Behind another job there is time for the whole seed.
-                gradually = how.staging.streamed and len(stages) > 1 and not job.behind
+                gradually = how.staging.streamed and len(stages) > 1
                 tile.start_from(seed.open(), how.beta, gradually)
             elif sums:
                 tile.start_from(Mosaic.of(sums[0]), 1)
@@ -67,9 +66,7 @@ def build_tile(
             for partial_sum in sums:
                 tile.add(partial_sum)
             for stage in stages:
-                _run_stage(tile, stage)
-                if outlet and stage.triangle is not None:
-                    outlet.send(stage.rows)
+                _run_stage(tile, stage, outlet, alone=len(stages) == 1)
             tile.settle()
         result = outlet.close() if outlet else tile.buffer
         # The search comes last, so that the device is already busy while the host looks.
@@ -77,12 +74,17 @@ def build_tile(
         return result
 
 
-def _run_stage(tile: Accumulator, stage: Stage) -> None:
-    for left, right in zip(stage.lefts, stage.rights, strict=True):
+def _run_stage(tile: Accumulator, stage: Stage, outlet: Outlet | None, alone: bool) -> None:
+    """Rows start to download as soon as they are final."""
+    send = outlet.send if outlet else None
+    for count, (left, right) in enumerate(zip(stage.lefts, stage.rights, strict=True), 1):
         factor = Mosaic.of(tile.buffer[right]) if isinstance(right, slice) else right.open()
-        tile.multiply(stage.rows, left.open(), factor)
+        last = alone and stage.triangle is None and count == len(stage.lefts)
+        tile.multiply(stage.rows, left.open(), factor, send if last else None)
     if stage.triangle is not None:
         tile.substitute(stage.rows, stage.triangle.open())
+        if send:
+            send(stage.rows)
 
 
 def first_zero(on_device: bool, diagonals: Sequence[Diagonal]) -> int | None:

@@ -17,6 +17,7 @@ from graphmgpu.plan._machine import DEFAULT_SHARE, GPU_LANES, Machine
 from graphmgpu.runtime import _probe, _process, _serialization, _speed
 from graphmgpu.runtime._hooks import Hooks
 from graphmgpu.runtime._shared import shared_pool
+from graphmgpu.runtime._turns import Turns
 
 hooks: WeakKeyDictionary[Worker, Hooks] = WeakKeyDictionary()
 
@@ -27,14 +28,21 @@ class WorkerSetup(WorkerPlugin):
     name = "graphmgpu-setup"
     idempotent = True
 
-    def __init__(self, budgets: Mapping[Any, int] | None = None, peer_access: bool = True) -> None:
+    def __init__(
+        self,
+        budgets: Mapping[Any, int] | None = None,
+        peer_access: bool = True,
+        locks: Mapping[Any, str] | None = None,
+    ) -> None:
         self.budgets = budgets or {}  # by worker name; only these are enforced
         self.peer_access = peer_access
+        self.locks = locks or {}  # by worker name, a file that all workers of its GPU have
 
     def setup(self, worker: Worker) -> None:
-        cuda = _is_dask_cuda(worker)
+        cuda, lock = _is_dask_cuda(worker), self.locks.get(worker.name)
         spill_one = getattr(worker.data, "spill_one", None)
-        _process.configure(cuda, self.budgets.get(worker.name), spill_one)
+        turns = Turns(lock) if lock else None
+        _process.configure(_process.Role(cuda, self.budgets.get(worker.name), spill_one, turns))
         _serialization.install()
         hooks[worker] = Hooks(worker, cuda, self.peer_access)
         if worker.nanny:  # it has a process to itself
@@ -45,7 +53,7 @@ class WorkerSetup(WorkerPlugin):
         if installed := hooks.pop(worker, None):
             installed.remove()
         _notices.redirect(None)
-        _process.unconfigure()  # the worker may have lived in the client's process
+        _process.configure(None)  # the worker may have lived in the client's process
 
 
 def _warn_clients(worker: Worker, topic: str, message: str) -> None:
