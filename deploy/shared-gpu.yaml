@@ -1,4 +1,4 @@
-# Two workers on the first GPU. This exercises ownership and transfers; it is slower than one.
+# Two workers on the first GPU. This exercises ownership and routes; it is no faster than one.
 backend: cuda
 devices: [0]
 workers: 2

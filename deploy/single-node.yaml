@@ -3,4 +3,6 @@ backend: auto
 memory:
   device: 90%  # of each GPU
   host: 50%    # of this host, divided among the workers
+peer_access: auto
+protocol: tcp
 dashboard: 127.0.0.1:8787

@@ -30,7 +30,7 @@ def draw(title: str, result: da.Array, names: dict[str, da.Array], path: Path) -
     owners = {key: place.owner for key, task in graph.items() if (place := place_of(task))}
     labels = {array.name: name for name, array in names.items()}
     shown = {key: label for key in owners if (label := _label(key, labels))}
-    inputs = {key: graph[key].dependencies & shown.keys() for key in shown}
+    inputs = {key: _sources(graph, key) & shown.keys() for key in shown}
     positions = _layout(inputs)
 
     columns = 1 + max(x for x, _ in positions.values())
@@ -56,6 +56,15 @@ def draw(title: str, result: da.Array, names: dict[str, da.Array], path: Path) -
     axes.set_axis_off()
     figure.savefig(path, dpi=110)
     print(f"{len(shown)} tasks drawn in {path}")
+
+
+def _sources(graph: dict, key: Key) -> set[Key]:
+    """A task's inputs, seen through the tasks that only cut a tile or bring it from elsewhere."""
+    found = set()
+    for source in graph[key].dependencies:
+        passes_on = "-fetch-" in source[0] or "-part-" in source[0]
+        found |= _sources(graph, source) if passes_on else {source}
+    return found
 
 
 def _label(key: Key, labels: dict[str, str]) -> str | None:

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import textwrap
+import warnings
+from types import SimpleNamespace
 
 import dask
 import dask.array as da
@@ -10,10 +12,11 @@ import numpy as np
 import pytest
 from distributed import Client, wait
 from distributed.protocol import deserialize, serialize
-from helpers import assert_matches, eventually, random, triangle
+from helpers import assert_matches, cluster_of, eventually, hosted, random, triangle
 
 import graphmgpu as gm
 from graphmgpu.backends._discovery import visible_gpus
+from graphmgpu.backends._host import region_of
 from graphmgpu.runtime import _serialization
 from graphmgpu.runtime._worker import drain
 
@@ -154,3 +157,65 @@ def test_the_client_gets_no_cuda_context(tmp_path):
     (tmp_path / "client.py").write_text(textwrap.dedent(script))
     done = subprocess.run([sys.executable, tmp_path / "client.py"], capture_output=True, text=True)
     assert done.stdout == "context: 0\n", done.stderr
+
+
+def test_the_device_reads_and_writes_host_arrays_by_itself():
+    def forbid_staging():
+        from graphmgpu.backends._cuda import _transfer
+
+        def staged(*_):
+            raise AssertionError("a copy went through the processor")
+
+        _transfer.upload = _transfer.download = staged
+
+    a = triangle(6000)  # more than one segment of pinned memory
+    with cluster_of("cuda", 1) as cluster:
+        cluster.client.run(forbid_staging)
+        out = gm.to_numpy(gm.matmul(hosted(a).T, a, tile=2500), out=gm.host_empty(a.shape))
+        x = gm.to_numpy(gm.solve_triangular(a, out, side="right", unit_diagonal=True))
+    v = random(6000)
+    np.testing.assert_allclose(out @ v, a.T @ (a @ v), atol=1e-10)
+    np.testing.assert_allclose(x @ (np.triu(a, 1) @ v + v), out @ v, atol=1e-10)
+
+
+def test_a_refusal_to_pin_gives_one_warning():
+    def refuse():
+        from cupy.cuda import runtime
+
+        from graphmgpu.backends._cuda import _direct
+
+        def host_register(*_):
+            raise runtime.CUDARuntimeError(2)
+
+        _direct.runtime = SimpleNamespace(**vars(runtime) | {"hostRegister": host_register})
+
+    a = triangle(2000)
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        with cluster_of("cuda", 2, peer_access="off") as cluster:
+            cluster.client.run(refuse)
+            result = gm.to_numpy(gm.matmul(gm.to_device(a, tile=500), a, tile=500))
+            eventually(lambda: any("pinned" in str(each.message) for each in given))
+    np.testing.assert_allclose(result, a @ a, atol=1e-12)
+    assert sum("cannot be pinned" in str(each.message) for each in given) == 1
+
+
+def test_persisted_tiles_spill_through_pinned_memory():
+    def state(dask_worker):
+        import cupy
+
+        store = dask_worker.data
+        spilled = [store.host[key] for key in store.device_keys if key in store.host]
+        views = [_serialization.host_view(each.header, each.frames) for each in spilled]
+        pinned = sum(view.nbytes for view in views if region_of(view).pinned)
+        return pinned, cupy.get_default_memory_pool().total_bytes()
+
+    budget, a, v = 256 * 2**20, triangle(8192), random(8192)
+    with cluster_of("cuda", 1, budget) as cluster:
+        held = gm.to_device(a).persist()
+        x = gm.solve_triangular(held, gm.matmul(held, held).persist(), lower=True)
+        np.testing.assert_allclose(np.tril(a) @ (gm.to_numpy(x) @ v), a @ (a @ v), atol=1e-10)
+        np.testing.assert_array_equal(gm.to_numpy(held + 1), a + 1)  # plain dask gets CuPy back
+        ((pinned, pool),) = cluster.client.run(state).values()
+    assert pinned >= a.nbytes - budget
+    assert pool <= budget

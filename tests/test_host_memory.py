@@ -11,6 +11,7 @@ import dask.array as da
 import numpy as np
 import psutil
 import pytest
+from distributed.comm.tcp import TCP
 from helpers import cluster_of, eventually, hosted, random, shared_files, triangle
 
 import graphmgpu as gm
@@ -116,21 +117,34 @@ def test_nothing_is_written_after_a_failure(client):
     assert (out == -1).all()
 
 
+def count_socket_bytes(patch=setattr):
+    """From now on, in this process."""
+    write, tally = TCP.write, []
+
+    async def counted(self, *arguments, **keywords):
+        tally.append(await write(self, *arguments, **keywords))
+        return tally[-1]
+
+    counted.tally = tally
+    patch(TCP, "write", counted)
+
+
 def socket_bytes():
-    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    return sum(TCP.write.tally)
 
 
-def test_no_array_passes_through_a_socket_and_no_memory_outlives_the_cluster(backend):
+def test_no_array_passes_through_a_socket_and_no_memory_outlives_the_cluster(backend, monkeypatch):
     gc.collect()
     shared_pool.clear()
     before, named = shared_files(), set(os.listdir("/dev/shm"))
     a = random((2048, 2048))
     with cluster_of(backend, 2) as cluster:
         workers = list(cluster.client.run(os.getpid).values())
-        sent = socket_bytes()
+        count_socket_bytes(monkeypatch.setattr)
+        cluster.client.run(count_socket_bytes)
         held = gm.to_device(a, tile=512).persist()
         results = gm.matmul(a, a).compute(), gm.to_numpy(gm.matmul(held, held))
-        assert socket_bytes() - sent < a.nbytes / 4
+        assert 0 < socket_bytes() + sum(cluster.client.run(socket_bytes).values()) < a.nbytes / 8
         assert shared_files() > before
     for result in results:
         close(result[:50], a[:50] @ a)

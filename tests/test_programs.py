@@ -71,7 +71,15 @@ def test_the_demo_fails_on_a_wrong_result(monkeypatch, tmp_path):
     assert "matmul gave a wrong result" in result.stderr
 
 
-@pytest.mark.parametrize("name", ["matmul", "tall_product", "solve_triangular", "narrow_solve"])
+def test_the_topology_command(repository):
+    result = CliRunner().invoke(main, ["topology", "--config", repository / "deploy/cpu.yaml"])
+    assert result.exit_code == 0
+    assert re.search(r"^0 +1 +shared memory +[\d.]+ GB/s +the tiles are in", result.stdout, re.M)
+
+
+@pytest.mark.parametrize(
+    "name", ["matmul", "tall_product", "solve_triangular", "narrow_solve", "map_batches"]
+)
 def test_graph_programs(name, repository, tmp_path):
     pytest.importorskip("matplotlib")
     run(sys.executable, repository / "graphs" / f"{name}.py", "--workers", "2", cwd=tmp_path)

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from importlib.util import find_spec
 from itertools import permutations
-from threading import Event
+from threading import Event, Thread
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ from graphmgpu.backends._base import is_cupy
 from graphmgpu.plan._routes import DASK, IPC, SHARED, Pair, choose_route
 from graphmgpu.runtime import _transport, _worker
 from graphmgpu.runtime._process import device
+from graphmgpu.runtime._turns import Turns
 
 MIB = 2**20
 
@@ -227,6 +228,20 @@ def test_a_route_that_damages_data_is_not_used(backend):
         assert {(r.route, "arrived damaged" in r.reason) for r in routes} == {(DASK, True)}
         assert check_crossings(cluster.client, 384, 2) == {DASK}
         assert warned.wait(5)
+
+
+def test_workers_of_one_gpu_take_turns(tmp_path):
+    ours, theirs = Turns(tmp_path / "lock"), Turns(tmp_path / "lock")
+    ours.join()
+    ours.join()
+    other = Thread(target=theirs.join, daemon=True)
+    other.start()
+    ours.leave()
+    other.join(0.2)
+    assert other.is_alive()
+    ours.leave()
+    other.join(10)
+    assert not other.is_alive()
 
 
 @pytest.mark.gpu

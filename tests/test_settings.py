@@ -51,6 +51,14 @@ def test_the_shipped_files_are_valid(repository):
 
 
 @pytest.mark.parametrize(
+    ("value", "allowed"),
+    [("off", False), ("'off'", False), ("OFF", False), ("no", False), ("Auto", True), ("", True)],
+)
+def test_peer_access(read, value, allowed):
+    assert read(f"peer_access: {value}").peer_access is allowed
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         ("worker: 2", "unknown key 'worker'; the nearest is 'workers'"),
@@ -58,6 +66,11 @@ def test_the_shipped_files_are_valid(repository):
         ("memory: {devcie: 1GB}", "'memory.devcie'; the nearest is 'memory.device'"),
         ("3: 4", "unknown key '3'"),
         ("backend: gpu", "backend: should be 'auto', 'cuda' or 'cpu', not 'gpu'"),
+        ("peer_access: never", "peer_access: write auto or off"),
+        ("protocol: udp", "protocol: should be 'tcp' or 'ucx'"),
+        ("protocol: ucx", "listens on every interface.*trusted_network: true"),
+        ("{protocol: UCX, trusted_network: true, backend: cpu}", "ucx is for GPU workers"),
+        ("trusted_network: perhaps", "trusted_network: should be a valid boolean"),
         ("workers: 0", "workers: should be greater"),
         ("workers: yes", "workers: write a number"),
         ("devices: []", "devices: the list is empty"),

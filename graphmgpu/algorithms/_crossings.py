@@ -74,4 +74,6 @@ class Crossings:
     ) -> TaskRef:
         self._made += 1
         key = self._graph.key(purpose, self._made)
-        return self._graph.add(key, rank, function, *inputs, turn=self.turn, clerical=True)
+        # Tiles cross in the order of their tasks, so an urgent hold would delay earlier needs.
+        urgent = function is all_done
+        return self._graph.add(key, rank, function, *inputs, turn=self.turn, urgent=urgent)

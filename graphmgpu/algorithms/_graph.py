@@ -117,11 +117,11 @@ class Graph:
         function: Callable[..., Any],
         *arguments: Any,
         turn: float | None = None,
-        clerical: bool = False,
+        urgent: bool = False,
     ) -> TaskRef:
         """A task for the worker of rank `owner`. Those with an earlier `turn` have priority."""
         order = None if turn is None else (self.name, turn)
-        place = Placed(function, owner, order, self._shared, clerical)
+        place = Placed(function, owner, order, self._shared, urgent)
         self._tasks[key] = PlacedTask(key, place, *arguments)
         return TaskRef(key)
 

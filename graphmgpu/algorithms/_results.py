@@ -18,7 +18,9 @@ class HostResult(da.Array):
     def compute(self, **kwargs: Any) -> Any:
         from graphmgpu.algorithms._collect import collect  # which builds on this module
 
-        client = None if kwargs or self.nbytes < SHARE_FROM_BYTES else current_client()
+        unchanged = hasattr(self.dask.layers.get(self.name), "rebuild")  # by an assignment
+        worth_it = unchanged and not kwargs and self.nbytes >= SHARE_FROM_BYTES
+        client = current_client() if worth_it else None
         if client is None or not site_of(client).shares_memory:
             return super().compute(**kwargs)
         return collect(self, np.empty(self.shape, self.dtype))

@@ -43,7 +43,7 @@ class Placed:
     #: The shared memory that the task may read.
     shared: tuple[Holder, ...]
     #: It takes no time and others wait for it, so it goes before all real work.
-    clerical: bool = False
+    urgent: bool = False
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
@@ -109,7 +109,7 @@ class Placement(SchedulerPlugin):
         for operation in turns.values():
             _prioritize(operation)
         for state in fresh:
-            if state.priority and (place := place_of(state.run_spec)) and place.clerical:
+            if state.priority and (place := place_of(state.run_spec)) and place.urgent:
                 state.priority = (*state.priority[:-1], state.priority[-1] - _AHEAD)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:

@@ -20,10 +20,16 @@ class Store(DeviceHostFile):  # type: ignore[misc]
         if host_copy_will_do.get() and key in self.device_keys and key not in self.device:
             spilled = self.host_buffer[key]
             view = host_view(spilled.header, spilled.frames)
-            stored = self.device_buffer.fast
-            if view is not None and stored.total_weight + view.nbytes > stored.n:
+            if view is not None and not self._has_room(view.nbytes):
                 return view
         return super().__getitem__(key)
+
+    def _has_room(self, size: int) -> bool:
+        from graphmgpu.backends._cuda._memory import used_bytes  # the client has no need of CuPy
+
+        # The pool also counts the tiles that were spilled while a running task had them.
+        stored = self.device_buffer.fast
+        return bool(max(stored.total_weight, used_bytes()) + size <= stored.n)
 
     def spill_one(self) -> bool:
         try:

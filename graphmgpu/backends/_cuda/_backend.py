@@ -17,7 +17,7 @@ import cupy
 import numpy as np
 
 from graphmgpu.backends._base import Backend, DType, Exported, HostArray, Role, Scalar, Tile
-from graphmgpu.backends._cuda import _direct, _kernels, _peer, _transfer
+from graphmgpu.backends._cuda import _direct, _kernels, _memory, _peer, _transfer
 from graphmgpu.backends._cuda._cublas import Handle
 from graphmgpu.backends._host import pinnable_empty
 from graphmgpu.backends._substitution import solve_by_halves
@@ -68,7 +68,7 @@ class CudaStream:
 
     def download(self, source: Tile, target: HostArray) -> None:
         if not _transfer.can_transfer(source):
-            dense = _empty(source.shape, source.dtype)
+            dense = _memory.empty(source.shape, source.dtype)
             self.copy(dense, source)
             source = dense
         if self.try_download(source, target):
@@ -147,7 +147,7 @@ class CudaBackend(Backend):
         return CudaStream(self._pinned, "compute")
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tile:
-        return _empty(shape, dtype)
+        return _memory.empty(shape, dtype)
 
     def allocation(self, array: Tile) -> int | None:
         return int(array.data.mem.ptr) if _is_here(array) else None
@@ -159,7 +159,7 @@ class CudaBackend(Backend):
         return dtype  # cuBLAS multiplies float16 into a float32 accumulator
 
     def limit(self, budget: int) -> None:
-        cupy.get_default_memory_pool().set_limit(size=budget - workspace_bytes(budget))
+        _memory.limit(budget - workspace_bytes(budget))
         if workspace_bytes(budget) < FULL_WORKSPACE:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":16:8")  # 128 KiB for each handle
 
@@ -185,13 +185,6 @@ class CudaBackend(Backend):
 
 def _is_here(array: Tile) -> bool:
     return isinstance(array, cupy.ndarray) and array.device.id == cupy.cuda.runtime.getDevice()
-
-
-def _empty(shape: tuple[int, ...], dtype: DType) -> Tile:
-    # CuPy pools memory per stream. Buffers come back only when their work is done, so all of our
-    # streams can share the default stream's arena with each other and with the user's code.
-    with cupy.cuda.Stream.null:
-        return cupy.empty(shape, dtype)
 
 
 def meta(ndim: int, dtype: DType) -> Tile:

@@ -1,0 +1,43 @@
+"""Device buffers, from CuPy's default pool, which the user's own code shares.
+
+CuPy keeps an arena for each stream. Our buffers come back only when their work is done, so any
+stream may use any arena.
+"""
+
+from functools import cache
+from math import prod
+from typing import Any
+
+import cupy
+
+from graphmgpu.backends._base import DType, Tile
+
+_SMALL = 256  # a buffer is small if so many fit the limit
+
+_limit: int | None = None
+
+
+def limit(size: int) -> None:
+    global _limit
+    _limit = size
+    cupy.get_default_memory_pool().set_limit(size=size)
+
+
+def empty(shape: tuple[int, ...], dtype: DType) -> Tile:
+    """The pool cuts small buffers out of large free blocks, and cannot give such a block back
+    while any part is in use. Under a limit, each power of two therefore has an arena of its own.
+    """
+    pooled = getattr(cupy.cuda.get_allocator(), "__self__", None) is cupy.get_default_memory_pool()
+    size = prod(shape) * dtype.itemsize
+    large = pooled and _limit is not None and size * _SMALL > _limit
+    with _arena((size - 1).bit_length()) if large else cupy.cuda.Stream.null:
+        return cupy.empty(shape, dtype)
+
+
+@cache
+def _arena(size_class: int) -> Any:
+    return cupy.cuda.Stream()
+
+
+def used_bytes() -> int:
+    return int(cupy.get_default_memory_pool().used_bytes())
