@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from distributed import wait
 from helpers import assert_matches, cluster_of, forms, hosted, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -44,6 +45,16 @@ def test_scratch_dtype_and_out_shape(where):
     x, scratch = random((100_000, 3), "int16"), [((3, 3), "complex64"), (5, bool)]
     result = gm.map_batches(kernel, x, scratch=scratch, dtype="complex128", out_shape=(2, 3))
     assert_matches(result, 1j * x[:, :2, None] * x[:, None, :])
+
+
+def test_rows_stay_on_their_workers(client):
+    x = gm.to_device(random((12 * 4096, 4)), tile=4096).persist()
+    sums = gm.map_batches(lambda rows, _: rows.sum(axis=1), x, scratch=[(100, "f8")], out_shape=())
+    sums = sums.persist()
+    wait(sums)
+    holders = client.who_has()
+    for i, top in enumerate(np.cumsum([0, *sums.chunks[0][:-1]]).tolist()):
+        assert holders[sums.name, i] == holders[x.name, top // 4096, 0]
 
 
 def test_the_peak_follows_the_budget_and_not_the_rows(backend):

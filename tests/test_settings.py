@@ -69,7 +69,6 @@ def test_peer_access(read, value, allowed):
         ("peer_access: never", "peer_access: write auto or off"),
         ("protocol: udp", "protocol: should be 'tcp' or 'ucx'"),
         ("protocol: ucx", "listens on every interface.*trusted_network: true"),
-        ("{protocol: UCX, trusted_network: true, backend: cpu}", "ucx is for GPU workers"),
         ("trusted_network: perhaps", "trusted_network: should be a valid boolean"),
         ("workers: 0", "workers: should be greater"),
         ("workers: yes", "workers: write a number"),
@@ -155,3 +154,8 @@ def test_visible_devices_by_index_uuid_or_mig_id(monkeypatch, visible, expected)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert [gpu.id for gpu in _discovery.visible_gpus()] == expected
+
+
+def test_ucx_needs_gpus():
+    with pytest.raises(gm.ConfigError, match="ucx is for GPU workers"):
+        gm.Cluster({"protocol": "UCX", "trusted_network": True, "backend": "cpu"})

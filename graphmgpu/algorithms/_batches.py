@@ -6,9 +6,9 @@ from typing import Any
 
 import dask.array as da
 
-from graphmgpu.algorithms._blocks import Blocks
+from graphmgpu.algorithms._blocks import Blocks, usual_owners
 from graphmgpu.algorithms._graph import Graph, writable
-from graphmgpu.algorithms._operand import Operand
+from graphmgpu.algorithms._operand import Chunked, Operand
 from graphmgpu.plan._batches import plan_batches
 from graphmgpu.plan._machine import Machine
 from graphmgpu.runtime._batches import Batching, Row, run_batches
@@ -27,7 +27,7 @@ def batches(
 ) -> da.Array:
     count, row_shape = x.shape[0], x.shape[1:]
     sizes = _bytes((row_shape, x.dtype)), sum(map(_bytes, scratch)), _bytes(out)
-    plan = plan_batches(count, *sizes, x.held_itemsize > 0, machine)
+    plan = plan_batches(count, *sizes, x.held_itemsize > 0, machine, _row_chunks(x, machine))
     machine.require(plan.working_bytes)
     how = Batching(function, plan.batch, x.dtype, scratch, out, x.on_device)
 
@@ -38,6 +38,17 @@ def batches(
         tile, rows = (i, *(0 for _ in out[0])), block((i, *(0 for _ in row_shape)), owner)
         graph.add(graph.tile_key(tile), owner, run_batches, how, rows, graph.sink_of(tile))
     return graph.array(out[1], x.on_device)
+
+
+def _row_chunks(x: Operand, machine: Machine) -> list[tuple[int, int]]:
+    """The length and owner of each chunk, if chunks are whole rows."""
+    if not isinstance(x.data, Chunked) or x.axes[0] != 0 or not x.shape[0]:
+        return []
+    lengths, *others = x.data.chunks
+    if any(len(chunks) > 1 for chunks in others):
+        return []
+    owner = usual_owners(x.data.chunks, machine)
+    return [(length, owner(i, *(0 for _ in others))) for i, length in enumerate(lengths)]
 
 
 def _bytes(row: Row) -> int:

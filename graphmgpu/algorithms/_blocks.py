@@ -12,13 +12,20 @@ from graphmgpu.algorithms._crossings import Crossings, Stored
 from graphmgpu.algorithms._graph import Graph, Index
 from graphmgpu.algorithms._operand import Chunked, InPlace, Operand
 from graphmgpu.plan._machine import Machine
-from graphmgpu.plan._tiling import Edges, widest
+from graphmgpu.plan._tiling import Chunks, Edges, widest
 from graphmgpu.runtime._placement import List, Task, TaskRef
 from graphmgpu.runtime._tasks import constant
 from graphmgpu.runtime._window import Box, Recipe, Window
 
 #: While all of them fit, smaller blocks are not worth a task that brings them.
 _BROUGHT_FROM_BYTES = 2**20
+
+
+def usual_owners(chunks: Sequence[Chunks], machine: Machine) -> Callable[..., int]:
+    """The owner of each chunk, if the array was left by `to_device` or another operation."""
+    padding = max(0, 2 - len(chunks))
+    ownership = machine.ownership((*map(len, chunks), *(1,) * padding))
+    return lambda *chunk: ownership.owner(*chunk, *(0,) * padding)
 
 
 class Blocks:
@@ -36,7 +43,7 @@ class Blocks:
         crossings: Crossings | None = None,
         owner_of: Callable[..., int] | None = None,
     ) -> None:
-        """`owner_of` says who has each chunk. By default, that is where `to_device` puts it."""
+        """`owner_of` says who has each chunk, if not its usual owner."""
         graph.reads(operand)
         self._graph = graph
         self._label = label
@@ -46,16 +53,14 @@ class Blocks:
         self._edges = [(0, 1) if n == 1 else e for n, e in zip(operand.shape, edges, strict=True)]
         self._parts: dict[Index, tuple[Recipe, list[Stored]]] = {}
         self._made: dict[tuple[Index, tuple[Key, ...]], Task] = {}
-        self._panels: dict[object, Task] = {}
+        self._panels: dict[object, tuple[Task, dict[Key, Key]]] = {}
         chunks = operand.data.chunks if isinstance(operand.data, Chunked) else ()
         self._chunk_edges = [tuple(accumulate(extents, initial=0)) for extents in chunks]
 
         size = prod(map(widest, self._edges)) * operand.held_itemsize
         brought = crossings and size and (crossings.tight or size >= _BROUGHT_FROM_BYTES)
-        self._crossings = crossings if brought and machine.workers > 1 else None
-        padding = max(0, 2 - len(chunks))
-        ownership = machine.ownership((*map(len, chunks), *(1,) * padding))
-        self._owner_of = owner_of or (lambda *chunk: ownership.owner(*chunk, *(0,) * padding))
+        self._crossings = crossings if crossings and crossings.planned and brought else None
+        self._owner_of = owner_of or usual_owners(chunks, machine)
 
     def __call__(self, index: Index, reader: int) -> Task:
         """The argument that gives a task this block. Its first reader holds embedded data."""
@@ -65,11 +70,12 @@ class Blocks:
         recipe, tiles = self._parts[index]
         crossings = self._crossings
         keys = tuple([crossings.bring(tile, reader) if crossings else tile.key for tile in tiles])
-        if (index, keys) not in self._made:
+        window = self._made.get((index, keys))
+        if window is None:
             data = self._operand.data
             arrays = [data.source] if isinstance(data, InPlace) else map(TaskRef, keys)
-            self._made[index, keys] = Task(None, Window, recipe, *arrays)
-        return self._made[index, keys]
+            window = self._made[index, keys] = Task(None, Window, recipe, *arrays)
+        return window
 
     def row(self, index: Index, steps: Sequence[int], reader: int) -> Task:
         """The blocks (*index, k) for k in `steps`, as a list."""
@@ -82,16 +88,15 @@ class Blocks:
     def _panel(self, before: Index, steps: Sequence[int], after: Index, reader: int) -> Task:
         # Tasks share their panels, so that building a graph does not cost one step per product.
         crossings = self._crossings
-        if crossings and crossings.tight:
-            blocks = [self((*before, k, *after), reader) for k in steps]
-            key: object = tuple(map(id, blocks))
-            if key not in self._panels:
-                self._panels[key] = List(*blocks)
-            return self._panels[key]
         key = before, steps, after, crossings and reader
-        if key not in self._panels:
-            self._panels[key] = List(*[self((*before, k, *after), reader) for k in steps])
-        return self._panels[key]
+        panel, holds = self._panels.get(key, (None, {}))
+        if panel is None or (crossings and not crossings.renew(holds, reader)):
+            indices = [(*before, k, *after) for k in steps]
+            panel = List(*[self(index, reader) for index in indices])
+            if crossings and crossings.tight:
+                holds = crossings.holds((t for at in indices for t in self._parts[at][1]), reader)
+            self._panels[key] = panel, holds
+        return panel
 
     def _find(self, index: Index, reader: int) -> tuple[Recipe, list[Stored]]:
         data, axes = self._operand.data, self._operand.axes

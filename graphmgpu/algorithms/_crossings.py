@@ -1,6 +1,6 @@
 """Tasks that bring a tile to a worker once for all its uses there, and not before there is room."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from dask.typing import Key
@@ -23,7 +23,7 @@ class _Reader:
     def __init__(self, capacity: int) -> None:
         self.windows = Windows(capacity)
         self.tasks: list[TaskRef] = []
-        self.held: dict[Hashable, TaskRef] = {}
+        self.held: dict[Key, Key] = {}  # the latest hold of each tile
         self.gate: list[TaskRef] = []  # the latest marker
         self.passed = 0  # the tasks that it follows
 
@@ -36,9 +36,9 @@ class Crossings:
 
     def __init__(self, graph: Graph, capacities: Sequence[int], most_bytes: int) -> None:
         """`most_bytes` is the size of all tiles that might cross."""
-        self.workers = len(capacities)
+        self.planned = len(capacities) > 1
         #: Whether any window has to end before the job does.
-        self.tight = self.workers > 1 and most_bytes > min(capacities)
+        self.tight = self.planned and most_bytes > min(capacities)
         #: That of the task being planned, if tasks have turns.
         self.turn: float | None = None
         self._graph = graph
@@ -52,14 +52,29 @@ class Crossings:
         reader = self._readers[rank]
         if tile.key in reader.windows:
             reader.windows.use((tile.key,))
-            return reader.held[tile.key].key
+            return reader.held[tile.key]
         passed = reader.windows.open(tile.key, tile.size)
         if passed > reader.passed:
             since = reader.tasks[reader.passed : passed]
             reader.gate = [self._add("room", rank, all_done, *reader.gate, *since)]
             reader.passed = passed
-        reader.held[tile.key] = self._add("fetch", rank, hold, TaskRef(tile.key), *reader.gate)
-        return reader.held[tile.key].key
+        fetch = self._add("fetch", rank, hold, TaskRef(tile.key), *reader.gate)
+        reader.held[tile.key] = fetch.key
+        return fetch.key
+
+    def holds(self, tiles: Iterable[Stored], rank: int) -> dict[Key, Key]:
+        """The holds of those tiles that have just been brought."""
+        held = self._readers[rank].held
+        return {tile.key: held[tile.key] for tile in tiles if tile.owner != rank}
+
+    def renew(self, holds: dict[Key, Key], rank: int) -> bool:
+        """Let the next task use the same holds, unless one of their windows has ended."""
+        reader = self._readers[rank]
+        if self.tight:
+            if not (holds.items() <= reader.held.items() and reader.windows.has_all(holds)):
+                return False
+            reader.windows.use(holds)
+        return True
 
     def served(self, rank: int, task: TaskRef) -> TaskRef:
         """Say which task the tiles brought to a rank since the last call were for."""

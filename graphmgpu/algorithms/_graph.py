@@ -1,8 +1,10 @@
 """Collects the tasks of one operation and turns them into a dask array."""
 
+import gc
 import operator
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, ParamSpec
 
@@ -39,8 +41,21 @@ class _Layer(MaterializedLayer):
         return MaterializedLayer, (self.mapping, self.annotations, self.collection_annotations)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph is many small objects and no garbage. Searching them would double its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def writable(build: Callable[P, da.Array]) -> Callable[P, da.Array]:
     """For operations that take a `sink`. If their tiles are NumPy's, `rebuilt_into` can use it."""
+    build = _collector_paused()(build)
 
     @wraps(build)
     def building(*arguments: P.args, **keywords: P.kwargs) -> da.Array:

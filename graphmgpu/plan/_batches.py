@@ -1,10 +1,13 @@
 """Batches of independent rows, whose size follows the budget and not the number of rows."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from math import ceil
 
 from graphmgpu.plan._machine import Machine, running_bytes
-from graphmgpu.plan._tiling import Edges, regular
+from graphmgpu.plan._tiling import Edges, follow, regular
 
 _BATCHES_PER_TASK = 8
 #: Beyond this, larger batches only delay the first kernel and the last download.
@@ -23,9 +26,17 @@ class BatchPlan:
 
 
 def plan_batches(
-    count: int, in_bytes: int, scratch_bytes: int, out_bytes: int, held: bool, machine: Machine
+    count: int,
+    in_bytes: int,
+    scratch_bytes: int,
+    out_bytes: int,
+    held: bool,
+    machine: Machine,
+    chunks: Sequence[tuple[int, int]] = (),
 ) -> BatchPlan:
-    """Sizes are per row. `held` says that a task holds its input rows from start to end."""
+    """Sizes are per row. `held` says that a task holds its input rows from start to end, and
+    `chunks` gives the length and the owner of each piece in which they are stored.
+    """
     # Two input buffers, the scratch, the task's result, and what the function returns.
     per_row = max(1, 2 * in_bytes + scratch_bytes + (_BATCHES_PER_TASK + 1) * out_bytes)
     # Half of the room is left for the function's own temporaries.
@@ -40,9 +51,19 @@ def plan_batches(
         share = ceil(count / (machine.workers * (4 if machine.speeds else 1)))
         tile = min(tile, max(1, share, _SMALLEST_TASK_BYTES // per_row))
     batch = max(1, min(batch, tile, count))
-    rows = regular(count, tile)
-    tasks = len(rows) - 1
-    owner = machine.ownership((tasks, 1)).owner
+    rows, owners = _tiles(count, tile, chunks, machine)
     needed = batch * (2 * in_bytes + scratch_bytes + out_bytes) + min(tile, count) * out_bytes
-    owners = tuple(owner(i, 0) for i in range(tasks))
-    return BatchPlan(rows, batch, owners, min(machine.lanes, tasks) * needed)
+    return BatchPlan(rows, batch, owners, min(machine.lanes, len(owners)) * needed)
+
+
+def _tiles(
+    count: int, tile: int, chunks: Sequence[tuple[int, int]], machine: Machine
+) -> tuple[Edges, tuple[int, ...]]:
+    """Rows stay where they are, if their chunks are worth a task and every worker has some."""
+    lengths = tuple(length for length, _ in chunks)
+    if len({owner for _, owner in chunks}) == machine.workers and 4 * max(lengths) >= tile:
+        rows, ends = follow(lengths, 0, tile), list(accumulate(lengths))
+        return rows, tuple(chunks[bisect_right(ends, top)][1] for top in rows[:-1])
+    rows = regular(count, tile)
+    owner = machine.ownership((len(rows) - 1, 1)).owner
+    return rows, tuple(owner(i, 0) for i in range(len(rows) - 1))

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 from math import prod
 
 from graphmgpu.plan._machine import Machine, stored_bytes
-from graphmgpu.plan._tiling import Edges, Layout, widest
+from graphmgpu.plan._tiling import Edges, Layout, counts, widest
+
+#: So many tiles, each smaller than this, are left to dask: planning their crossings would make
+#: the graph several times as large, and take seconds.
+_MANY_TILES = 2048
+_SMALL_TILE_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,7 @@ class Holdings:
     result_share: int  # bytes of the result that one worker makes
     operand_share: int  # and of the operands that it owns
     on_device: bool
+    fine: bool
 
     @classmethod
     def of(
@@ -38,9 +44,14 @@ class Holdings:
             prod(axis[-1] for axis in edges) * itemsize // machine.workers,
             (left.held_bytes + right.held_bytes) // machine.workers,
             all(x.on_device for x in (left, right) if x.held_itemsize),
+            prod(counts(*edges)) > _MANY_TILES
+            and prod(stack) * rows * columns * itemsize < _SMALL_TILE_BYTES,
         )
 
     def window_bytes(self) -> tuple[int, ...]:
+        """By rank; nothing if crossings are not planned."""
+        if self.fine:
+            return ()
         own = self.result_share + self.operand_share
         seen = map(self.machine.seen_by, range(self.machine.workers))
         return tuple(machine.window_bytes(self.on_device, own) for machine in seen)
@@ -58,6 +69,8 @@ class Holdings:
         operand again for every row. If they come from other workers and are too many to keep,
         it is better to keep the partial sums and see each panel once.
         """
+        if self.fine:
+            return None
         window = min(self.window_bytes())
         right = across * self.right_tile * (grid_rows - 1) // grid_rows
         reuse = steps * (right + self.left_tile * (2 if right else 1))

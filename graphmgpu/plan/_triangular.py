@@ -118,7 +118,7 @@ def plan_solve(
 
     # The next block row comes first. Columns go in groups, so that finished ones can be let go,
     # unless a triangle that is spread over the workers would then have to cross for each group.
-    spread = workers > 1 and t.held_bytes // 2 > min(windows)
+    spread = workers > 1 and t.held_bytes // 2 > min(windows, default=t.held_bytes)
     group = breadth if spread or outer else workers * machine.lanes
     runs = [
         run

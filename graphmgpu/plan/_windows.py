@@ -11,7 +11,6 @@ class Windows:
 
     def __init__(self, capacity: int) -> None:
         self.task = 0  # the number of the task that is being planned
-        self.closed = 0  # windows so far
         self._room = capacity
         self._last_use: OrderedDict[Hashable, int] = OrderedDict()
         self._sizes: dict[Hashable, int] = {}
@@ -19,6 +18,9 @@ class Windows:
 
     def __contains__(self, tile: Hashable) -> bool:
         return tile in self._sizes
+
+    def has_all(self, tiles: Iterable[Hashable]) -> bool:
+        return all(map(self._sizes.__contains__, tiles))
 
     def open(self, tile: Hashable, size: int) -> int:
         """Start a window. The tile may cross once this many of the worker's tasks are done."""
@@ -29,7 +31,6 @@ class Windows:
             del self._last_use[idle]
             self._room += self._sizes.pop(idle)
             self._gate = last_use + 1
-            self.closed += 1
         self._room -= size
         self._sizes[tile] = size
         self._last_use[tile] = self.task
