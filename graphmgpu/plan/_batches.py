@@ -59,9 +59,9 @@ def plan_batches(
 def _tiles(
     count: int, tile: int, chunks: Sequence[tuple[int, int]], machine: Machine
 ) -> tuple[Edges, tuple[int, ...]]:
-    """Rows stay where they are, if their chunks are worth a task and every worker has some."""
+    """Rows stay where they are, if there are several workers and each has some."""
     lengths = tuple(length for length, _ in chunks)
-    if len({owner for _, owner in chunks}) == machine.workers and 4 * max(lengths) >= tile:
+    if len({owner for _, owner in chunks}) == machine.workers > 1:
         rows, ends = follow(lengths, 0, tile), list(accumulate(lengths))
         return rows, tuple(chunks[bisect_right(ends, top)][1] for top in rows[:-1])
     rows = regular(count, tile)
