@@ -12,7 +12,7 @@ from cupy_backends.cuda.libs import cublas
 from benchmarks import on_host, timing
 from benchmarks.cases import Case
 
-_BLOCKS = (2048, 4096, 8192, 16384)
+_BLOCKS = (4096, 8192, 11008, 16384)  # 8, 4, 3 and 2 to a side
 
 
 def _call(name: str, *arguments: Any) -> None:

@@ -45,13 +45,14 @@ class _Tiled:
 
     def __matmul__(self, v: Any) -> Any:
         tiles = sorted(futures_of(self._array), key=lambda future: future.key[1:])
+        boxes, holders = slices_from_chunks(self._array.chunks), self._client.who_has(tiles)
+        parts = [
+            self._client.submit(_times, tile, v[columns], workers=holders[tile.key], pure=False)
+            for tile, (_, columns) in zip(tiles, boxes, strict=True)
+        ]
         product = np.zeros(self._array.shape[0])
-        for tile, (rows, columns) in zip(
-            tiles, slices_from_chunks(self._array.chunks), strict=True
-        ):
-            holders = self._client.who_has([tile])[tile.key]
-            part = self._client.submit(_times, tile, v[columns], workers=holders, pure=False)
-            product[rows] += part.result()
+        for part, (rows, _) in zip(self._client.gather(parts), boxes, strict=True):
+            product[rows] += part
         return product
 
 

@@ -219,3 +219,9 @@ def test_persisted_tiles_spill_through_pinned_memory():
         ((pinned, pool),) = cluster.client.run(state).values()
     assert pinned >= a.nbytes - budget
     assert pool <= budget
+
+
+def test_the_users_own_copies_work_on_pinned_host_tiles(cp, no_cluster):
+    tile = gm.matmul(np.ones((6000, 2)), np.ones((2, 6000)), tile=6000)
+    uploaded = tile.map_blocks(cp.asarray, meta=cp.empty((0, 0)))
+    assert float(uploaded.sum().compute()) == 2 * 6000**2

@@ -17,6 +17,7 @@ from distributed import Client, as_completed, futures_of, wait
 from graphmgpu.algorithms._graph import rebuilt_into, shared_inputs
 from graphmgpu.backends import _host
 from graphmgpu.backends._base import HostArray
+from graphmgpu.runtime._failure import until_dropped, until_written
 from graphmgpu.runtime._mapped import MappedArray, file_behind
 from graphmgpu.runtime._placement import Task, TaskRef
 from graphmgpu.runtime._shared import (
@@ -29,7 +30,6 @@ from graphmgpu.runtime._shared import (
 from graphmgpu.runtime._site import current_client, site_of
 from graphmgpu.runtime._tasks import store_tile, to_host, to_shared
 from graphmgpu.runtime._window import Box
-from graphmgpu.runtime._worker import until_written
 
 #: Below this, a result is not worth the descriptors that shared memory costs while it lives.
 _KEPT_SHARED_FROM_BYTES = 2**24
@@ -48,7 +48,11 @@ def collect(x: da.Array, out: HostArray | None) -> HostArray:
             _host.copy(out, collect(x, None))
             return out
     if client is None:
-        return _collect_here(x, out)
+        out = np.empty(x.shape, x.dtype) if out is None else out
+        # Other processes would write into their own copy of `out`.
+        scheduler = "sync" if get_scheduler() is get_sync else "threads"
+        _compute(_writes(x, in_place.mapped if in_place else out), scheduler)
+        return out
 
     shape, size = tuple(map(int, x.shape)), 0 if x.dtype.hasobject else x.nbytes
     shares_memory = site_of(client).shares_memory
@@ -71,15 +75,6 @@ def collect(x: da.Array, out: HostArray | None) -> HostArray:
     return out
 
 
-def _collect_here(x: da.Array, out: HostArray | None) -> HostArray:
-    if out is None:
-        pinnable = site_of(None).machine.cuda and not x.dtype.hasobject
-        out = (_host.pinnable_empty if pinnable else np.empty)(tuple(map(int, x.shape)), x.dtype)
-    # Other processes would write into their own copy of `out`.
-    _compute(_writes(x, out), "sync" if get_scheduler() is get_sync else "threads")
-    return out
-
-
 def _write(x: da.Array, target: MappedArray, client: Client, memory: SharedArray | None) -> None:
     writes = _writes(x, target)
     try:
@@ -89,6 +84,7 @@ def _write(x: da.Array, target: MappedArray, client: Client, memory: SharedArray
         if memory:
             memory.abandon()
         with suppress(Exception):
+            client.run_on_scheduler(until_dropped, writes.name)
             client.run(until_written, writes.name, on_error="ignore")
         raise
 

@@ -40,6 +40,13 @@ class Region(mmap.mmap):
         """The offsets of its pinned segments."""
         return set()
 
+    @property
+    def segment(self) -> int:
+        """How much is pinned at a time. The driver refuses a copy that spans two segments, so
+        memory that the user's own code can reach is pinned whole.
+        """
+        return len(self)
+
     def pinnable(self) -> "Region | None":
         """The map of this same memory through which a device may reach it."""
         return None

@@ -122,7 +122,9 @@ class _PassingRegion(Region):
 
 
 class _Twin(Region):
-    """A lasting map that only the device uses."""
+    """A lasting map that only the device uses. It is pinned as copies first need its parts."""
+
+    segment = 256 * 2**20
 
     def after_pinning(self, offset: int, size: int) -> None:
         # The pages stay pinned, but no longer count as this worker's, which dask would stop.

@@ -1,6 +1,5 @@
 """The worker plugin, and what a worker reports about itself."""
 
-import asyncio
 import socket
 from collections.abc import Mapping
 from functools import partial
@@ -102,13 +101,6 @@ def report(challenge: tuple[Any, ...], dask_worker: Worker) -> Report:
 def drain() -> None:
     """Wait until this worker's device has done the work of every task that has returned."""
     _process.device().drain()
-
-
-async def until_written(name: str, dask_worker: Worker) -> None:
-    """Wait for the tasks of a failed array that are running here."""
-    running = {key for key in dask_worker.active_keys if isinstance(key, tuple) and key[0] == name}
-    while running & dask_worker.active_keys:
-        await asyncio.sleep(0.01)
 
 
 async def time_route(sender: str, size: int, dask_worker: Worker) -> tuple[str, str, float]:

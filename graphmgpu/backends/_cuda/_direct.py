@@ -11,9 +11,6 @@ from graphmgpu.backends._host import Region, region_of
 from graphmgpu.backends._notices import warn_once
 from graphmgpu.backends._strips import Strip, strips, within_segments
 
-#: Memory is pinned in segments of this size, as copies first need them. The driver refuses a copy
-#: that spans two.
-_SEGMENT = 256 * 2**20
 _PORTABLE = 1
 _LARGEST_PITCH = 2**31 - 1
 
@@ -36,9 +33,11 @@ def try_copy(stream: Any, device: Tile, host: HostArray, upward: bool) -> bool:
     parts = [
         part
         for strip in whole
-        for part in within_segments(strip._replace(host=strip.host + offset), _SEGMENT)
+        for part in within_segments(strip._replace(host=strip.host + offset), reached.segment)
     ]
-    if not all(pin(reached, at) for at in sorted({p.host - p.host % _SEGMENT for p in parts})):
+    if not all(
+        pin(reached, at) for at in sorted({p.host - p.host % reached.segment for p in parts})
+    ):
         return False
     for part in parts:
         queue(stream, device.data.ptr, reached.address, part, upward)
@@ -60,7 +59,7 @@ def pin(region: Region, offset: int) -> bool:
     global _pinned_bytes, _ceiling
     if offset in region.pinned:
         return True
-    size = min(_SEGMENT, len(region) - offset)
+    size = min(region.segment, len(region) - offset)
     with _lock:
         if offset in region.pinned:
             return True
@@ -90,4 +89,4 @@ def _unpin(region: Region) -> None:
     for offset in region.pinned:
         runtime.hostUnregister(region.address + offset)
         with _lock:
-            _pinned_bytes -= min(_SEGMENT, len(region) - offset)
+            _pinned_bytes -= min(region.segment, len(region) - offset)
