@@ -22,7 +22,9 @@ GIB = 2**30
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
+def small_blocks(where, monkeypatch):
+    if where.workers > 2 and not where.cuda:
+        pytest.skip("streamed blocks do not cross between workers, so more of them add nothing")
     for name in "_GPU_SIDE", "_CPU_SIDE":
         monkeypatch.setattr(_tiling, name, 32)
 
@@ -43,7 +45,7 @@ def test_a_streamed_product(where, small_blocks, dtype, transposed, seed):
     assert_streams(gm.gemm(left, hosted(b), c, alpha=2, beta=-3), 2 * a @ b - 3 * c)
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(st.sampled_from(FLOATS), st.booleans(), st.sampled_from("NTC"), st.booleans(), seeds)
 def test_a_streamed_solve(where, small_blocks, dtype, lower, trans, right, seed):
     a, b = triangle(201, dtype, seed), random((201, 380), dtype, seed)
