@@ -2,7 +2,7 @@
 
 A result block of h by w takes 2 h w flops for every h + w entries that it uploads. An H100 on
 PCIe 5 therefore needs sides of about 8000 to hide its copies, and more to have time to spare.
-Panels are 4096 deep, as the bus carries rows of 2048 float64 entries at two thirds of its rate.
+Panels are 4096 deep, as the bus carries rows of 2048 float64 entries well below its rate.
 """
 
 from collections.abc import Iterator

@@ -6,15 +6,17 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from math import prod
 from threading import Condition, Lock
 
 from dask.typing import Key
 from distributed.utils import thread_state
 
-from graphmgpu.backends._base import Backend, DType, Event, Exported, HostArray, Tile
+from graphmgpu.backends._base import Backend, DType, Event, Tile
 from graphmgpu.plan._machine import over_budget
 from graphmgpu.runtime._job import Job, Lane, Timing
+from graphmgpu.runtime._port import Port
 from graphmgpu.runtime._turns import Turns
 
 logger = logging.getLogger(__name__)
@@ -50,8 +52,7 @@ class Device:
         self._draining = 0  # jobs that have returned and are not yet retired
         self._unfinished: dict[int, Event] = {}  # their buffers, by allocation
         self._retirement = ThreadPoolExecutor(backend.lanes, "graphmgpu-retire")
-        self._inbound, self._outbound = backend.stream("copy"), backend.stream("copy")
-        self._outbound_turn = Lock()
+        self.port = Port(backend, partial(self._allocate, own_lanes=0), self._unfinished)
         if budget is not None:
             backend.limit(budget)
 
@@ -85,50 +86,6 @@ class Device:
         """Wait until every job that has returned is retired."""
         with self._changed:
             self._changed.wait_for(lambda: not self._draining)
-
-    def making(self, tile: Tile) -> Event | None:
-        """The end of the job that is still making a tile."""
-        return self._unfinished.get(self.backend.allocation(tile) or 0)
-
-    def fetch(self, tile: Tile, target: HostArray) -> None:
-        """Copy a tile to the host, waiting only for the job that makes it."""
-        if self.backend.allocation(tile) is None:
-            target[...] = tile.get()
-            return
-        self.backend.join_caller()
-        if event := self.making(tile):
-            event.wait()
-        with self._outbound_turn:
-            self._outbound.download(tile, target)
-
-    def receive(self, array: HostArray) -> Tile:
-        """A finished copy of a host array, in the pool."""
-        if array.flags.f_contiguous and not array.flags.c_contiguous:
-            return self.receive(array.T).T
-        tile = self._allocate(array.shape, array.dtype, 0)
-        self._inbound.copy(tile, array)
-        self._inbound.record().wait()
-        return tile
-
-    def finished(self, tile: Tile) -> Tile:
-        """A tile's entries in row-major order, with no work on them outstanding."""
-        if event := self.making(tile):
-            event.wait()
-        dense = tile if tile.flags.c_contiguous else self._allocate(tile.shape, tile.dtype, 0)
-        with self._outbound_turn:
-            if dense is not tile:
-                self._outbound.copy(dense, tile)
-            self._outbound.record().wait()  # it follows the user's own kernels too
-        return dense
-
-    def read_peer(
-        self, source: Exported, shape: tuple[int, ...], dtype: DType
-    ) -> tuple[Tile, Callable[[], None]]:
-        """A finished copy of another process's tile, and the call that lets go of the original."""
-        tile = self._allocate(shape, dtype, 0)
-        let_go = self.backend.queue_import(self._inbound, tile, source)
-        self._inbound.record().wait()
-        return tile, let_go
 
     @contextmanager
     def lending(self) -> Iterator[None]:

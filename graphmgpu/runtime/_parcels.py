@@ -45,12 +45,12 @@ def pack(value: Tile, route: str, spilled: bool) -> tuple[object, object]:
         form = tile.shape, tile.dtype, transposed, on_device
         if route == IPC and is_cupy(tile):
             own = device(needs_cuda=True)
-            tile = own.finished(tile)
+            tile = own.port.finished(tile)
             return Parcel(own.backend.export(tile), *form), tile
         if shared := try_sharing(tile.shape, tile.dtype):
             store_tile(tile, shared.array(), ())
             return Parcel(shared.mapped, *form), shared
-    return (device(needs_cuda=True).receive(value) if spilled else value), None
+    return (device(needs_cuda=True).port.receive(value) if spilled else value), None
 
 
 def unpack(sent: object, closers: list[Callable[[], None]]) -> Tile:
@@ -58,10 +58,10 @@ def unpack(sent: object, closers: list[Callable[[], None]]) -> Tile:
     if not isinstance(sent, Parcel):
         return sent
     if isinstance(sent.place, Exported):
-        tile, let_go = device(needs_cuda=True).read_peer(sent.place, sent.shape, sent.dtype)
+        tile, let_go = device(needs_cuda=True).port.read_peer(sent.place, sent.shape, sent.dtype)
         closers.append(let_go)
     elif sent.on_device:
-        tile = device(needs_cuda=True).receive(sent.place[...])
+        tile = device(needs_cuda=True).port.receive(sent.place[...])
     else:
         tile = np.empty(sent.shape, sent.dtype)
         _host.copy(tile, sent.place[...])

@@ -45,7 +45,9 @@ def _register() -> None:
     dask_serialize.register(array_type, partial(_serialize, to_host))
     dask_deserialize.register(array_type, _deserialize)
     # These two are for UCX, which sends device memory as it is.
-    cuda_serialize.register(array_type, partial(_serialize, lambda x: device(True).finished(x)))
+    cuda_serialize.register(
+        array_type, partial(_serialize, lambda x: device(True).port.finished(x))
+    )
     cuda_deserialize.register(array_type, _deserialize_on_device)
 
 
@@ -63,11 +65,11 @@ def _deserialize_on_device(header: dict[str, Any], frames: list[Any]) -> Tile:
     cupy = sys.modules["cupy"]
     memory = cupy.asarray(frames[0]).data
     arrived = cupy.ndarray(header["shape"], header["typestr"], memory, header["strides"])
-    return device(needs_cuda=True).receive(arrived)
+    return device(needs_cuda=True).port.receive(arrived)
 
 
 def _deserialize(header: dict[str, Any], frames: list[memoryview]) -> Tile:
-    return device(needs_cuda=True).receive(_view(header, frames))
+    return device(needs_cuda=True).port.receive(_view(header, frames))
 
 
 def _view(header: dict[str, Any], frames: list[memoryview]) -> HostArray:

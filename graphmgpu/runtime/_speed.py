@@ -16,7 +16,8 @@ from graphmgpu.runtime._process import device
 
 #: Workers that reach this part of the fastest one's rate count as its equals.
 _ALIKE = 0.75
-_PRODUCTS = 6
+_FEWEST_PRODUCTS = 4
+_LEAST_SECONDS = 0.1  # an idle GPU needs a moment to raise its clock
 
 
 def processor() -> str:
@@ -40,18 +41,18 @@ def _rate(dtype: str) -> float:
     side = 4096 if own.backend.asynchronous else 768
     if own.budget is not None:
         side = max(16, min(side, isqrt(running_bytes(own.budget) // (3 * 8))))
-    spans = []
+    times: list[float] = []
     with own.job() as job:
         a, b, c = (job.empty((side, side), np.dtype(dtype)) for _ in range(3))
         with job.computing() as compute:
             compute.combine(a, 0)
             compute.combine(b, 0)
-            for _ in range(_PRODUCTS):
+            while len(times) < _FEWEST_PRODUCTS or sum(times[1:]) < _LEAST_SECONDS:
                 start = compute.record()
                 compute.gemm(1, a, b, 0, c)
-                spans.append((start, compute.record()))
-    spans[-1][1].wait()
-    return 2 * side**3 / min(stop.seconds_since(start) for start, stop in spans)
+                (stop := compute.record()).wait()
+                times.append(stop.seconds_since(start))
+    return 2 * side**3 / min(times)
 
 
 def relative(rates: Sequence[float]) -> tuple[float, ...]:

@@ -128,7 +128,7 @@ def to_host(tile: Tile) -> Tile:
         return tile
     own = device(needs_cuda=True)
     result = own.backend.host_empty(tile.shape, tile.dtype)
-    own.fetch(tile, result)
+    own.port.fetch(tile, result)
     return result
 
 
@@ -148,7 +148,7 @@ def store_tile(tile: Tile, target: Any, box: Box) -> None:
     if np.shape(tile) != view.shape:
         raise ValueError(f"a tile has shape {np.shape(tile)} where chunks promise {view.shape}")
     if is_cupy(tile):
-        device(needs_cuda=True).fetch(tile, view)
+        device(needs_cuda=True).port.fetch(tile, view)
     elif type(tile) is np.ndarray and type(view) in (np.ndarray, np.memmap):
         _host.copy(view, tile)
     else:

@@ -89,7 +89,7 @@ class Transport:
         return sent
 
     def _new_sample(self, size: int) -> Any:
-        return device().receive(sample_of(size)) if self._cuda else sample_of(size)
+        return device().port.receive(sample_of(size)) if self._cuda else sample_of(size)
 
     async def borrow(
         self,
@@ -136,7 +136,7 @@ class Transport:
 
 async def until_made(value: object) -> None:
     """A task returns before its kernels end. This waits for them off the event loop."""
-    if is_cupy(value) and (event := device(needs_cuda=True).making(value)):
+    if is_cupy(value) and (event := device(needs_cuda=True).port.making(value)):
         await asyncio.to_thread(event.wait)
 
 
