@@ -80,8 +80,11 @@ def solve(
         # First the X[k] of other tasks. The dependency on them is all that orders the sweep.
         lefts = t_tall.row((i,), run.steps, run.owner)
         rights = x_block.column((j,), run.steps, run.owner)
-        yield Task(None, Stage, slice(0, rows[i + 1] - rows[i]), lefts, rights)
-        own = plan.bands_of(i) if run.final else range(0)
+        whole, own = slice(0, rows[i + 1] - rows[i]), plan.bands_of(i) if run.final else range(0)
+        if len(own) == 1:
+            yield Task(None, Stage, whole, lefts, rights, t_block((own[0], own[0]), run.owner))
+            return
+        yield Task(None, Stage, whole, lefts, rights)
         spans = [slice(bands[k] - rows[i], bands[k + 1] - rows[i]) for k in own]
         for position, k in enumerate(own):
             lefts, triangle = (

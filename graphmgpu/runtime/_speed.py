@@ -27,7 +27,8 @@ def processor() -> str:
         model = next(line for line in lines if "model name" in line).partition(":")[2].strip()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else CPU_COUNT
     threads = os.environ.get("OMP_NUM_THREADS", "")
-    return f"{model}, {min(cores, int(threads)) if threads.isdigit() else cores} threads"
+    used = min(cores, int(threads)) if threads.isdigit() else cores
+    return f"{model}, {used} thread{'s' * (used != 1)}"
 
 
 async def measure() -> tuple[float, float]:
