@@ -52,7 +52,7 @@ class Blocks:
         # An axis of length 1 is broadcast: every tile along it is the same one.
         self._edges = [(0, 1) if n == 1 else e for n, e in zip(operand.shape, edges, strict=True)]
         self._parts: dict[Index, tuple[Recipe, list[Stored]]] = {}
-        self._made: dict[tuple[Index, tuple[Key, ...]], Task] = {}
+        self._made: dict[object, Task] = {}
         self._panels: dict[object, tuple[Task, dict[Key, Key]]] = {}
         chunks = operand.data.chunks if isinstance(operand.data, Chunked) else ()
         self._chunk_edges = [tuple(accumulate(extents, initial=0)) for extents in chunks]
@@ -64,18 +64,20 @@ class Blocks:
 
     def __call__(self, index: Index, reader: int) -> Task:
         """The argument that gives a task this block. Its first reader holds embedded data."""
+        crossings = self._crossings
+        if not crossings and (window := self._made.get(index)) is not None:
+            return window
         if index not in self._parts:
             own = tuple(at if len(e) > 2 else 0 for at, e in zip(index, self._edges, strict=True))
             self._parts[index] = self._parts[own] = self._parts.get(own) or self._find(own, reader)
         recipe, tiles = self._parts[index]
-        crossings = self._crossings
-        keys = tuple([crossings.bring(tile, reader) if crossings else tile.key for tile in tiles])
-        window = self._made.get((index, keys))
-        if window is None:
+        keys = [crossings.bring(tile, reader) if crossings else tile.key for tile in tiles]
+        identity = (index, *keys) if crossings else index
+        if identity not in self._made:
             data = self._operand.data
             arrays = [data.source] if isinstance(data, InPlace) else map(TaskRef, keys)
-            window = self._made[index, keys] = Task(None, Window, recipe, *arrays)
-        return window
+            self._made[identity] = Task(None, Window, recipe, *arrays)
+        return self._made[identity]
 
     def row(self, index: Index, steps: Sequence[int], reader: int) -> Task:
         """The blocks (*index, k) for k in `steps`, as a list."""
@@ -140,7 +142,7 @@ class Blocks:
             self._graph.add_unplaced(key, operator.getitem, whole, part)
             part, entries = _whole(shape), prod(shape)
         size = entries * self._operand.dtype.itemsize
-        return origin, part, Stored(key, size, self._owner_of(*chunk))
+        return origin, part, Stored(key, size, self._owner_of(*chunk) if self._crossings else 0)
 
 
 def _shape(box: Box) -> Index:
