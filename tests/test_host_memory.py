@@ -33,6 +33,7 @@ def test_host_empty_is_an_ordinary_array(shape, dtype):
     assert (type(array), array.shape, array.dtype) == (np.ndarray, like.shape, like.dtype)
     assert array.flags.c_contiguous
     array[...] = 1
+    np.testing.assert_array_equal(gm.to_numpy(gm.to_device(array)), np.ones_like(like))
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(array)), np.ones_like(like))
 
 

@@ -118,7 +118,7 @@ def _capture(array: Any, dtype: DType, site: Site) -> InPlace | Embedded:
     if site.shares_memory and array.shape and (source := _on_disk(array)) is not None:
         return InPlace(source)
     in_memory = isinstance(array, np.ndarray)
-    if site.shares_memory and in_memory and (shared := SharedArray.behind(array)):
+    if site.shares_memory and in_memory and array.ndim and (shared := SharedArray.behind(array)):
         return InPlace(shared.freeze())
     shape = tuple(map(int, array.shape))
     fortran = in_memory and array.ndim == 2 and array.flags.f_contiguous
