@@ -14,7 +14,11 @@ from distributed import Worker
 from distributed.comm import Comm
 from distributed.core import Status
 from distributed.metrics import time
-from distributed.worker_state_machine import GatherDepSuccessEvent, StateMachineEvent
+from distributed.worker_state_machine import (
+    GatherDepNetworkFailureEvent,
+    GatherDepSuccessEvent,
+    StateMachineEvent,
+)
 
 from graphmgpu.plan._routes import DASK
 from graphmgpu.runtime._links import Links
@@ -52,6 +56,10 @@ class Hooks:
                 route = (await self.links.route_from(peer)).route
                 if route != DASK:
                     return await self._borrow(peer, route, to_gather, total_nbytes)
+            except OSError:
+                return GatherDepNetworkFailureEvent(
+                    worker=peer, total_nbytes=total_nbytes, stimulus_id=f"unreachable-{time()}"
+                )
             except Exception as error:
                 # dask's own attempt either works or reports the failure in the way dask expects.
                 logger.info("Fetching from %s through dask, after %r", peer, error)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from distributed import Worker
-from distributed.comm import CommClosedError
 
 from graphmgpu.backends._notices import warn_once
 from graphmgpu.plan._routes import DASK, Choice, Pair, choose_route
@@ -57,7 +56,7 @@ class Links:
             try:
                 await self._try(peer, choice.route)
                 break
-            except CommClosedError:
+            except OSError:
                 raise
             except Exception as error:
                 failures[choice.route] = str(error)

@@ -99,7 +99,9 @@ class Transport:
         sample: int = 0,
         keep_sample: bool = False,
     ) -> dict[Key, Any]:
-        """Copies of those keys that the peer has, and under `SAMPLE` of so many known bytes."""
+        """Copies of those keys that the peer has, and under `SAMPLE` of so many known bytes.
+        An OSError means that the peer cannot be reached.
+        """
         if len(self._receipts) >= _MOST_UNCONFIRMED:
             await asyncio.wait(self._receipts, return_when=asyncio.FIRST_COMPLETED)
         comm = await self._worker.rpc.connect(peer)
@@ -118,6 +120,8 @@ class Transport:
                 key: await _in(self._receiving, unpack, sent, closers)
                 for key, sent in reply["data"].items()
             }
+        except OSError as error:
+            raise RuntimeError(f"the sender's memory cannot be read: {error}") from error
         finally:
             receipt = asyncio.create_task(self._confirm(peer, comm, closers))
             self._receipts.add(receipt)
