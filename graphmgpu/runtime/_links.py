@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from distributed import Worker
+from distributed.core import send_recv
 
 from graphmgpu.backends._notices import warn_once
 from graphmgpu.plan._routes import DASK, Choice, Pair, choose_route
@@ -68,7 +69,11 @@ class Links:
         protocol = peer.partition("://")[0]
         if protocol == "inproc":
             return Pair(same_host=True, gpus=False, protocol=protocol)
-        greeting: _Greeting = pickle.loads(await self._worker.rpc(peer).graphmgpu_greet())
+        comm = await self._transport.connect(peer)
+        try:
+            greeting: _Greeting = pickle.loads(await send_recv(comm, op="graphmgpu_greet"))
+        finally:
+            self._worker.rpc.reuse(peer, comm)
         same_host, backend = passes(*greeting.challenge), device().backend
         own, other = backend.bus_id(), greeting.bus_id
         if not (same_host and own and other):

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 SAMPLE = "graphmgpu-sample"
 _MOST_UNCONFIRMED = 32
+_CONNECT_SECONDS = 5
 
 
 def sample_of(size: int) -> HostArray:
@@ -91,6 +92,12 @@ class Transport:
     def _new_sample(self, size: int) -> Any:
         return device().port.receive(sample_of(size)) if self._cuda else sample_of(size)
 
+    async def connect(self, peer: str) -> Comm:
+        """If the peer has just died, dask would go on trying for half a minute. After a failure
+        here it asks the scheduler where the tile is, and tries again.
+        """
+        return await asyncio.wait_for(self._worker.rpc.connect(peer), _CONNECT_SECONDS)
+
     async def borrow(
         self,
         peer: str,
@@ -104,7 +111,7 @@ class Transport:
         """
         if len(self._receipts) >= _MOST_UNCONFIRMED:
             await asyncio.wait(self._receipts, return_when=asyncio.FIRST_COMPLETED)
-        comm = await self._worker.rpc.connect(peer)
+        comm = await self.connect(peer)
         closers: list[Callable[[], None]] = []
         request = {"keys": list(keys), "route": route, "sample": sample, "keep_sample": keep_sample}
         try:
