@@ -56,7 +56,9 @@ def test_operands_above_the_budget(backend):
         np.testing.assert_allclose(gm.to_numpy(gm.matmul(held, b)), a @ b, atol=1e-12)
         solved = gm.to_numpy(gm.solve_triangular(held, b, lower=True))
         np.testing.assert_allclose(solved, x, atol=1e-12)
-        assert 0 < on_workers(cluster, lambda: device().peak_working_bytes)[0] <= budget
+        # On a GPU, a job from host to host may also use the room of stored tiles.
+        allowed = budget if backend == "cuda" else budget / 2
+        assert 0 < on_workers(cluster, lambda: device().peak_working_bytes)[0] <= allowed
         if backend == "cuda":
             pool = on_workers(
                 cluster, lambda: __import__("cupy").get_default_memory_pool().total_bytes()

@@ -7,7 +7,8 @@ from typing import Any
 import dask.array as da
 
 from graphmgpu.algorithms._blocks import Blocks, usual_owners
-from graphmgpu.algorithms._graph import Graph, writable
+from graphmgpu.algorithms._graph import Graph
+from graphmgpu.algorithms._layer import operation
 from graphmgpu.algorithms._operand import Chunked, Operand
 from graphmgpu.plan._batches import plan_batches
 from graphmgpu.plan._machine import Machine
@@ -15,7 +16,7 @@ from graphmgpu.runtime._batches import Batching, Row, run_batches
 from graphmgpu.runtime._window import Source
 
 
-@writable
+@operation
 def batches(
     function: Callable[..., Any],
     x: Operand,

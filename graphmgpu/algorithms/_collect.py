@@ -14,7 +14,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.local import get_sync
 from distributed import Client, as_completed, futures_of, wait
 
-from graphmgpu.algorithms._graph import rebuilt_into, shared_inputs
+from graphmgpu.algorithms._layer import rebuilder, shared_inputs
 from graphmgpu.backends import _host
 from graphmgpu.backends._base import HostArray
 from graphmgpu.runtime._failure import until_dropped, until_written
@@ -106,8 +106,9 @@ def _boxes(x: da.Array) -> dict[tuple[int, ...], Box]:
 def _writes(x: da.Array, target: HostArray | MappedArray) -> da.Array:
     """An operation of ours downloads straight into the target. Other tiles are copied there."""
     plain = isinstance(target, MappedArray) or type(target) in (np.ndarray, np.memmap)
-    direct = rebuilt_into(x, target) if plain and target.dtype == x.dtype else None
-    return _per_tile(x, store_tile, lambda box: (target, box)) if direct is None else direct
+    if plain and target.dtype == x.dtype and (rebuild := rebuilder(x)):
+        return rebuild(sink=target)
+    return _per_tile(x, store_tile, lambda box: (target, box))
 
 
 def _compute(writes: da.Array, scheduler: Client | str) -> None:

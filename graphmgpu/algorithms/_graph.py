@@ -1,19 +1,17 @@
 """Collects the tasks of one operation and turns them into a dask array."""
 
-import gc
 import operator
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial, wraps
-from typing import Any, ParamSpec
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph
 from dask.typing import Key
 
+from graphmgpu.algorithms._layer import Layer
 from graphmgpu.algorithms._operand import Chunked, InPlace, Operand
 from graphmgpu.algorithms._results import DeviceArray, HostResult
 from graphmgpu.backends._base import DType
@@ -21,65 +19,15 @@ from graphmgpu.plan._runs import Run
 from graphmgpu.plan._tiling import Edges, sizes
 from graphmgpu.runtime._accumulator import Arithmetic
 from graphmgpu.runtime._outlet import Part
-from graphmgpu.runtime._placement import List, Placed, PlacedTask, Task, TaskRef, place_of
+from graphmgpu.runtime._placement import List, Placed, PlacedTask, Task, TaskRef
 from graphmgpu.runtime._process import cupy_meta
 from graphmgpu.runtime._shared import Holder
 from graphmgpu.runtime._tasks import build_tile
 from graphmgpu.runtime._window import Source
 
-P = ParamSpec("P")
 Index = tuple[int, ...]
 #: No diagonal blocks to search for zeros, and no findings of other tasks.
 NO_CHECKS = ((), ())
-
-
-class _Layer(MaterializedLayer):
-    #: Builds the same operation with a sink.
-    rebuild: Callable[..., da.Array] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return MaterializedLayer, (self.mapping, self.annotations, self.collection_annotations)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A graph is many small objects and no garbage. Searching them would double its time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-def writable(build: Callable[P, da.Array]) -> Callable[P, da.Array]:
-    """For operations that take a `sink`. If their tiles are NumPy's, `rebuilt_into` can use it."""
-    build = _collector_paused()(build)
-
-    @wraps(build)
-    def building(*arguments: P.args, **keywords: P.kwargs) -> da.Array:
-        array = build(*arguments, **keywords)
-        if isinstance(array, HostResult):
-            array.dask.layers[array.name].rebuild = partial(build, *arguments, **keywords)
-        return array
-
-    return building
-
-
-def rebuilt_into(x: da.Array, sink: Source) -> da.Array | None:
-    """Tasks that write `x` to a host array, if it is the plain result of such an operation."""
-    layer = x.dask.layers.get(x.name)
-    if not isinstance(layer, _Layer) or layer.rebuild is None or layer.annotations:
-        return None
-    return layer.rebuild(sink=sink)
-
-
-def shared_inputs(x: da.Array) -> set[int]:
-    """The inodes of the shared memory that computing `x` may read."""
-    layers = (layer for layer in x.dask.layers.values() if layer.is_materialized())
-    places = (place_of(task) for layer in layers for task in layer.values())
-    return {holder.mapped.inode for place in places if place for holder in place.shared}
 
 
 class Graph:
@@ -180,7 +128,7 @@ class Graph:
                 "graphmgpu builds task graphs, which dask's array.query-planning does not accept; "
                 "turn that setting off before dask.array is imported"
             )
-        layer = _Layer(self._tasks)
+        layer = Layer(self._tasks)
         graph = HighLevelGraph.from_collections(self.name, layer, dependencies=self._arrays)
         ndim = len(self.chunks)
         if on_device:

@@ -115,11 +115,9 @@ def _capture(array: Any, dtype: DType, site: Site) -> InPlace | Embedded:
         if not site.clustered:
             return Embedded(array)  # a copy would double its device memory
         array = array.get(order="A")  # in the graph, it would give the scheduler a CUDA context
-    if site.shares_memory and array.shape and (source := _on_disk(array)) is not None:
+    if site.shares_memory and array.shape and (source := _where_it_lies(array)) is not None:
         return InPlace(source)
     in_memory = isinstance(array, np.ndarray)
-    if site.shares_memory and in_memory and array.ndim and (shared := SharedArray.behind(array)):
-        return InPlace(shared.freeze())
     shape = tuple(map(int, array.shape))
     fortran = in_memory and array.ndim == 2 and array.flags.f_contiguous
     if prod(shape) * dtype.itemsize >= SHARE_FROM_BYTES:
@@ -142,10 +140,11 @@ def _copy(target: HostArray, array: Any) -> HostArray:
     return target
 
 
-def _on_disk(array: Any) -> Source | None:
-    """A memory map or a local zarr array, in a form that any process of this host can read."""
+def _where_it_lies(array: Any) -> Source | None:
+    """A host array, memory map or local zarr array, in a form that this host's workers can read."""
     if isinstance(array, np.ndarray):
-        return file_behind(array)
+        shared = SharedArray.behind(array)
+        return shared.freeze() if shared else file_behind(array)
     if type(getattr(array, "store", None)).__name__ != "LocalStore":
         return None
     import zarr

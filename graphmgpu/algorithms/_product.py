@@ -4,7 +4,8 @@ import dask.array as da
 
 from graphmgpu.algorithms._blocks import Blocks
 from graphmgpu.algorithms._crossings import Crossings
-from graphmgpu.algorithms._graph import Graph, writable
+from graphmgpu.algorithms._graph import Graph
+from graphmgpu.algorithms._layer import operation
 from graphmgpu.algorithms._operand import Operand
 from graphmgpu.backends._base import DType, Scalar, accumulator_dtype
 from graphmgpu.plan._machine import Machine
@@ -15,7 +16,7 @@ from graphmgpu.runtime._tasks import Stage
 from graphmgpu.runtime._window import Source
 
 
-@writable
+@operation
 def product(
     name: str,
     a: Operand,

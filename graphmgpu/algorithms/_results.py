@@ -5,6 +5,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from graphmgpu.algorithms._collect import collect
+from graphmgpu.algorithms._layer import rebuilder
 from graphmgpu.runtime._shared import SHARE_FROM_BYTES
 from graphmgpu.runtime._site import current_client, site_of
 from graphmgpu.runtime._tasks import to_host
@@ -16,10 +18,7 @@ class HostResult(da.Array):
     __slots__ = ()
 
     def compute(self, **kwargs: Any) -> Any:
-        from graphmgpu.algorithms._collect import collect  # which builds on this module
-
-        unchanged = hasattr(self.dask.layers.get(self.name), "rebuild")  # by an assignment
-        worth_it = unchanged and not kwargs and self.nbytes >= SHARE_FROM_BYTES
+        worth_it = not kwargs and self.nbytes >= SHARE_FROM_BYTES and rebuilder(self)
         client = current_client() if worth_it else None
         if client is None or not site_of(client).shares_memory:
             return super().compute(**kwargs)

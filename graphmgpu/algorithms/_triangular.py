@@ -7,7 +7,8 @@ import dask.array as da
 
 from graphmgpu.algorithms._blocks import Blocks
 from graphmgpu.algorithms._crossings import Crossings
-from graphmgpu.algorithms._graph import NO_CHECKS, Graph, writable
+from graphmgpu.algorithms._graph import NO_CHECKS, Graph
+from graphmgpu.algorithms._layer import operation
 from graphmgpu.algorithms._operand import Chunked, Operand
 from graphmgpu.backends._base import DType
 from graphmgpu.plan._machine import Machine
@@ -19,7 +20,7 @@ from graphmgpu.runtime._tasks import Diagonal, Stage, first_zero
 from graphmgpu.runtime._window import Source
 
 
-@writable
+@operation
 def solve(
     a: Operand,
     b: Operand,

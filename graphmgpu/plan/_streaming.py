@@ -79,8 +79,7 @@ def _fits(blocking: Blocking, itemsize: int, machine: Machine, on_device: bool) 
     if machine.cuda and not on_device:
         # The job stores nothing on the device, and other tiles there can make way.
         room = max(room, min(2 * room, budget - budget // 16 - workspace_bytes(budget)))
-    return working_bytes(
-        (rows, columns), staging, itemsize, machine.lanes, machine
-    ) <= room and widest(rows) * widest(columns) * itemsize <= machine.host_limit // (
-        16 if machine.cuda else 32
-    )
+    needed = working_bytes((rows, columns), staging, itemsize, machine.lanes, machine)
+    # A finished block may wait in the worker's host memory.
+    largest_block = machine.host_limit // (16 if machine.cuda else 32)
+    return needed <= room and widest(rows) * widest(columns) * itemsize <= largest_block
