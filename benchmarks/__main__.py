@@ -11,7 +11,18 @@ from benchmarks import building
 from benchmarks.cases import CASES
 from graphmgpu.backends._discovery import usable_gpu
 
-PARTS = ["rates", "streaming", "largest", "plain", "spilling", "routes", "batches", "building"]
+PARTS = [
+    "rates",
+    "streaming",
+    "largest",
+    "plain",
+    "spilling",
+    "routes",
+    "batches",
+    "sparse",
+    "outgrown",
+    "building",
+]
 
 
 def _report(part: str, shrink: int, repeats: int) -> Iterable[str]:

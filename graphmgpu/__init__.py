@@ -5,7 +5,8 @@ The names in ``__all__`` are the public interface. Everything else may change.
 
 from graphmgpu.api._batches import map_batches
 from graphmgpu.api._data import host_empty, to_device, to_numpy
-from graphmgpu.api._dense import gemm, matmul, solve_triangular
+from graphmgpu.api._linalg import gemm, matmul, solve_triangular
+from graphmgpu.api._sparse import LocalTriangularSolver, TriangularSolver
 from graphmgpu.api._topology import topology
 from graphmgpu.cluster._cluster import Cluster
 from graphmgpu.cluster._settings import ConfigError
@@ -13,6 +14,8 @@ from graphmgpu.cluster._settings import ConfigError
 __all__ = [
     "Cluster",
     "ConfigError",
+    "LocalTriangularSolver",
+    "TriangularSolver",
     "gemm",
     "host_empty",
     "map_batches",

@@ -9,7 +9,7 @@ import numpy as np
 from distributed import Client, wait
 
 from graphmgpu.api._data import to_device, to_numpy
-from graphmgpu.api._dense import matmul, solve_triangular
+from graphmgpu.api._linalg import matmul, solve_triangular
 from graphmgpu.backends._base import HostArray
 from graphmgpu.runtime._site import site_of
 from graphmgpu.runtime._worker import drain

@@ -80,6 +80,17 @@ def matrices(repository):
     return folder
 
 
+def pytest_collection_modifyitems(items):
+    def wanted(item):
+        marker = item.get_closest_marker("cpu_workers")
+        backend, workers = (
+            getattr(item, "callspec", None) and item.callspec.params.get("where")
+        ) or ("", 0)
+        return not marker or backend != "cpu" or workers in marker.args
+
+    items[:] = filter(wanted, items)
+
+
 def pytest_collection_finish(session):
     # Workers cannot import the tests, so functions defined there must travel whole.
     for module in {item.module for item in session.items}:

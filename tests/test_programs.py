@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
+import scipy.io
 from click.testing import CliRunner
+from sparse_helpers import grid
 
 from graphmgpu import _demo
 from graphmgpu._cli import main
@@ -41,7 +43,8 @@ def test_the_demo_runs_when_installed_elsewhere(source, repository, tmp_path):
     site = tmp_path / "site"
     pip = sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"
     run(*pip, "--target", site, package, cwd=tmp_path)
-    assert len(list(site.glob("graphmgpu/backends/_cuda/*.cu"))) == 2
+    kernels = [{p.name for p in root.glob("graphmgpu/**/*.cu*")} for root in (site, repository)]
+    assert kernels[0] == kernels[1] != set()
 
     path = os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
     output = run(site / "bin/graphmgpu", "demo", "--size", "600", cwd=tmp_path, PYTHONPATH=path)
@@ -84,6 +87,16 @@ def test_graph_programs(name, repository, tmp_path):
     pytest.importorskip("matplotlib")
     run(sys.executable, repository / "graphs" / f"{name}.py", "--workers", "2", cwd=tmp_path)
     assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_preconditioned_cg(repository, tmp_path):
+    scipy.io.mmwrite(tmp_path / "grid.mtx", grid(30), symmetry="symmetric")
+    output = run(
+        sys.executable, repository / "graphs/preconditioned_cg.py", "grid.mtx", cwd=tmp_path
+    )
+    found = re.fullmatch(r"n = 900 on .*: (\d+) iterations, .*\nrelative residual (.*)\n", output)
+    assert int(found[1]) < 35  # plain CG takes 58
+    assert float(found[2]) < 2e-8
 
 
 def test_the_example_in_the_readme(repository, tmp_path):

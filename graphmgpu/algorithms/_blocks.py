@@ -117,7 +117,7 @@ class Blocks:
             return Recipe(shape, parts, axes), [tile for _, _, tile in pieces]
         key, block = self._graph.key(self._label, *index), data.array[(*box, ...)]
         self._graph.add(key, reader, constant, block)
-        return Recipe(shape, ((origin, _whole(shape)),), axes), [Stored(key, block.nbytes, reader)]
+        return Recipe.whole(shape, axes), [Stored(key, block.nbytes, reader)]
 
     def _overlaps(self, axis: int, span: slice) -> list[tuple[int, int, slice]]:
         """For each chunk that a span meets: its number, its place in the span, and the overlap."""

@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.typing import Key
+from distributed import Client, Future
 
 from graphmgpu.algorithms._layer import Layer
 from graphmgpu.algorithms._operand import Chunked, InPlace, Operand
@@ -39,8 +40,8 @@ class Graph:
     def __init__(
         self,
         operation: str,
-        edges: Sequence[Edges],
-        axes: Sequence[int],
+        edges: Sequence[Edges] = (),
+        axes: Sequence[int] = (),
         sink: Source | None = None,
     ) -> None:
         # Operands can change in place between calls, so no name is ever used twice.
@@ -52,7 +53,7 @@ class Graph:
         self._edges = edges
         self._axes = axes
         self._sink = sink
-        self._tasks: dict[Key, Task] = {}
+        self._tasks: dict[Key, Task | Future[Any]] = {}
         self._arrays: list[Any] = []
         self._shared: tuple[Holder, ...] = ()
 
@@ -119,8 +120,30 @@ class Graph:
         """Declare an operand, before adding the tasks that use it."""
         if isinstance(operand.data, Chunked) and operand.data.array is not None:
             self._arrays.append(operand.data.array)
-        if isinstance(operand.data, InPlace) and isinstance(operand.data.source, Holder):
-            self._shared += (operand.data.source,)
+        source = operand.data.source if isinstance(operand.data, InPlace) else None
+        if isinstance(source, Holder) and source not in self._shared:
+            self._shared += (source,)
+
+    def whole(self, operand: Operand) -> Source:
+        """An argument that gives a task all of a host array."""
+        self.reads(operand)
+        data = operand.data
+        assert not isinstance(data, Chunked)
+        source: Source = data.source if isinstance(data, InPlace) else data.array
+        return source
+
+    def use(self, result: object) -> object:
+        """An argument that stands for a result of `persist`."""
+        if not isinstance(result, Future):
+            return result
+        self._tasks[result.key] = result
+        return TaskRef(result.key)
+
+    def persist(self, task: TaskRef, client: Client | None) -> object:
+        """Start on a task. Returns its future, or without a cluster its result."""
+        if client is None:
+            return dask.get(self._tasks, task.key)
+        return client.get(self._tasks, task.key, sync=False)
 
     def array(self, dtype: DType, on_device: bool) -> da.Array:
         if dask.config.get("array.query-planning", None):

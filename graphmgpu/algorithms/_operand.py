@@ -110,6 +110,13 @@ def operand(array: Any, site: Site) -> Operand:
     return Operand(Chunked(array.name, chunks, array), shape, dtype, on_device, axes)
 
 
+def private(array: HostArray, site: Site) -> Operand:
+    """Wrap an array of our own, which needs no snapshot."""
+    if site.clustered and site.shares_memory:
+        return operand(array, site)
+    return Operand(Embedded(array), array.shape, array.dtype, False, tuple(range(array.ndim)))
+
+
 def _capture(array: Any, dtype: DType, site: Site) -> InPlace | Embedded:
     if is_cupy(array):
         if not site.clustered:

@@ -2,33 +2,44 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import dask.array as da
 import numpy as np
 import scipy.sparse
 
-from graphmgpu.backends._base import DType, is_cupy
+from graphmgpu.backends._base import DType, accumulator_dtype, is_cupy
 
 T = TypeVar("T")
+Trans = Literal["N", "T", "C", 0, 1, 2]
+
+TRANS: dict[object, Literal["N", "T", "C"]] = {"N": "N", "T": "T", "C": "C", 0: "N", 1: "T", 2: "C"}
 
 
 def array(value: Any, name: str) -> Any:
     """A dense numeric array with a known shape. Nothing is read or copied, except a list."""
     value = array_of_any_dtype(value, name)
-    dtype = np.dtype(value.dtype)
+    supported(np.dtype(value.dtype), name)
+    return value
+
+
+def supported(dtype: DType, name: str) -> None:
     if not _is_supported(dtype):
         raise TypeError(
             f"{name} has dtype {dtype}, which is not supported; "
             "convert it with astype to float32, float64, complex64 or complex128"
         )
-    return value
+
+
+def solve_dtype(*dtypes: DType) -> DType:
+    dtype = np.result_type(*dtypes).newbyteorder("=")
+    return accumulator_dtype(dtype) if dtype.kind in "fc" else np.dtype(np.float64)
 
 
 def array_of_any_dtype(value: Any, name: str) -> Any:
     tile = value._meta if isinstance(value, da.Array) else value
     if scipy.sparse.issparse(tile) or hasattr(tile, "nnz"):
-        raise TypeError(f"{name} is sparse, which is not supported; convert it with toarray()")
+        raise TypeError(f"{name} is sparse and must be dense here; convert it with toarray()")
     if isinstance(tile, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; use filled() first")
     if isinstance(value, da.Array):
@@ -48,14 +59,18 @@ def array_of_any_dtype(value: Any, name: str) -> Any:
 
 
 def tile(value: object) -> int | None:
+    return count(value, "tile", "the side of a tile")
+
+
+def count(value: object, name: str, meaning: str) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"tile must be an integer, the side of a tile, or None; got {value!r}")
-    side = int(value)
-    if side < 1:
-        raise ValueError(f"tile must be at least 1, or None to have it chosen; got {side}")
-    return side
+        raise TypeError(f"{name} must be an integer, {meaning}, or None; got {value!r}")
+    number = int(value)
+    if number < 1:
+        raise ValueError(f"{name} must be at least 1, or None to have it chosen; got {number}")
+    return number
 
 
 def shape(value: Any, name: str) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from functools import partial
 from math import prod
 from threading import Condition, Lock
 
+import numpy as np
 from dask.typing import Key
 from distributed.utils import thread_state
 
@@ -17,6 +18,7 @@ from graphmgpu.backends._base import Backend, DType, Event, Tile
 from graphmgpu.plan._machine import over_budget
 from graphmgpu.runtime._job import Job, Lane, Timing
 from graphmgpu.runtime._port import Port
+from graphmgpu.runtime._shelf import Shelf
 from graphmgpu.runtime._turns import Turns
 
 logger = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ class Device:
         self.timings: deque[Timing] = deque(maxlen=_TIMINGS_KEPT)
         self.working_bytes = 0  # in the buffers of running jobs
         self.peak_working_bytes = 0
+        self.shelf = Shelf()
         self._spill_one = spill_one
         self._queueing = Lock()
         self._pacing: Sequence[Event] = ()  # for the next job's uploads
@@ -128,21 +131,35 @@ class Device:
                 if draining:
                     self.drain()  # those jobs may hold the last references to their inputs
                 elif not self._spill_one():
-                    if not held or time.monotonic() > deadline:
+                    if held and time.monotonic() < deadline:
+                        with self._changed:
+                            self._changed.wait(0.1)
+                    elif not self.shelf.drop_one():
                         raise
-                    with self._changed:
-                        self._changed.wait(0.1)
+
+    def make_room(self, size: int) -> None:
+        """For code that allocates from the pool by itself."""
+        if self.backend.asynchronous and self.budget is not None:
+            self._allocate((size,), np.dtype(np.uint8), own_lanes=1)
 
     def _allocate_for_job(self, shape: tuple[int, ...], dtype: DType, queueing: bool) -> Tile:
         size = prod(shape) * dtype.itemsize
         if self.budget is not None and self.working_bytes + size > self.budget:
             raise over_budget(self.working_bytes + size, self.budget)
+        while self._is_overfull(size) and self.shelf.drop_one():
+            pass
         # Only the job that is queueing waits for other lanes, so no two wait for each other.
         buffer = self._allocate(shape, dtype, 1 if queueing else self.backend.lanes)
         with self._changed:
             self.working_bytes += size
             self.peak_working_bytes = max(self.peak_working_bytes, self.working_bytes)
         return buffer
+
+    def _is_overfull(self, size: int) -> bool:
+        """For a CPU, which has no pool to say so."""
+        if self.budget is None or self.backend.asynchronous:
+            return False
+        return self.working_bytes + self.shelf.nbytes + size > self.budget
 
     def _hand_over(self, job: Job, wait: bool) -> None:
         try:

@@ -83,6 +83,10 @@ class Job:
         self.buffers.append(self._allocate(shape, dtype, self._make_way is not None))
         return self.buffers[-1]
 
+    def keep(self, owner: object) -> None:
+        """Hold on to something whose buffers this job's kernels read."""
+        self._inputs.append(owner)
+
     def will_read(self, array: Tile, stream: Stream | None = None) -> None:
         """Order a stream, or the next kernel, after the job that is still making `array`."""
         allocation = self.backend.allocation(array)

@@ -1,7 +1,7 @@
 """How a finished tile leaves its job: as it is, in a new host array, or into the caller's."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphmgpu.backends._base import DType, HostArray, Tile
 from graphmgpu.runtime._job import Job
@@ -17,6 +17,16 @@ class Part:
 
     def __getitem__(self, box: Any) -> Any:
         return self.whole[(*self.box, ...)][box]
+
+
+class Form(NamedTuple):
+    """What an Outlet is to make of a buffer."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    on_device: bool
+    sink: Part | None = None
+    transposed: bool = False
 
 
 class Outlet:

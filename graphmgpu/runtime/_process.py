@@ -48,9 +48,13 @@ def own_gpu() -> Gpu | None:
     return usable_gpu()
 
 
+def computes_on_gpu() -> bool:
+    return _role.cuda if _role else own_gpu() is not None
+
+
 def device(needs_cuda: bool = False) -> Device:
     """The device for a task: this worker's own kind, unless the task must make CuPy tiles."""
-    own_cuda, budget, *_ = _role or Role(own_gpu() is not None)
+    own_cuda, budget = computes_on_gpu(), _role.budget if _role else None
     cuda = own_cuda or needs_cuda
     with _lock:
         if cuda not in _devices:

@@ -9,6 +9,8 @@ import itertools
 import os
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 from threading import Lock, Thread
@@ -139,6 +141,16 @@ def try_sharing(shape: tuple[int, ...], dtype: DType, fortran: bool = False) -> 
         reason = error.strerror or str(error)
     warn_once("sharing", f"shared memory is short ({reason}), so arrays take a slower route")
     return None
+
+
+@contextmanager
+def held_still(*sources: Any) -> Iterator[list[HostArray]]:
+    """Arrays whose memory is not reused meanwhile, even if the task is cancelled. A kernel that
+    read other data as indices would crash its worker.
+    """
+    leases = [Lease(source) for source in sources if isinstance(source, InMemory)]
+    yield [source[...] for source in sources]
+    del leases
 
 
 def _adopt(mapped: InMemory, ticket: int) -> Holder | InMemory:

@@ -1,6 +1,6 @@
 """How a task sees a block of an operand, whatever chunks or file that block lies in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -28,6 +28,15 @@ class Mosaic(NamedTuple):
     @classmethod
     def of(cls, array: Tile) -> "Mosaic":
         return cls(array.shape, (((0,) * array.ndim, array),))
+
+    @classmethod
+    def stacked(cls, blocks: Sequence["Mosaic"]) -> "Mosaic":
+        """One below the other."""
+        pieces, top = [], 0
+        for block in blocks:
+            pieces += [(_replace(at, 0, top + at[0]), piece) for at, piece in block.pieces]
+            top += block.shape[0]
+        return cls(_replace(blocks[0].shape, 0, top), tuple(pieces))
 
     def boxes(self) -> Iterator[tuple[Box, Tile]]:
         for origin, piece in self.pieces:
@@ -66,6 +75,11 @@ class Recipe:
     shape: tuple[int, ...]
     parts: tuple[tuple[tuple[int, ...], Box], ...]  # position in the block, box in the array
     axes: Axes
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...], axes: Axes) -> "Recipe":
+        """All of one array."""
+        return cls(shape, (((0,) * len(shape), tuple(slice(0, n) for n in shape)),), axes)
 
 
 class Window:

@@ -1,4 +1,4 @@
-"""Dense products and solves."""
+"""Products, and solves with a triangle that is used once."""
 
 from typing import Any, Literal
 
@@ -7,19 +7,23 @@ import numpy as np
 
 from graphmgpu.algorithms._operand import operand
 from graphmgpu.algorithms._product import product
+from graphmgpu.algorithms._sparse._product import product as sparse_product
+from graphmgpu.algorithms._sparse._solve import Problem
+from graphmgpu.algorithms._sparse._solve import solve as sparse_solve
+from graphmgpu.algorithms._sparse._spread import Spread
 from graphmgpu.algorithms._triangular import solve
 from graphmgpu.api import _checks as check
-from graphmgpu.backends._base import accumulator_dtype
+from graphmgpu.api import _sparse_checks as sparse
+from graphmgpu.backends._base import accumulator_dtype, is_cupy
+from graphmgpu.backends._sparse._rows import is_sparse, on_host, rows_of, transposed
 from graphmgpu.runtime._site import current_client, site_of
 
-_TRANS: dict[object, Literal["N", "T", "C"]] = {
-    "N": "N",
-    "T": "T",
-    "C": "C",
-    0: "N",
-    1: "T",
-    2: "C",
-}
+
+def _dense_or_sparse(a: Any) -> Any:
+    if not is_sparse(a):
+        return check.array(a, "a")
+    sparse.matrix(a)
+    return a
 
 
 def matmul(a: Any, b: Any, *, tile: int | None = None) -> da.Array:
@@ -30,6 +34,7 @@ def matmul(a: Any, b: Any, *, tile: int | None = None) -> da.Array:
     a, b : array_like
         Vectors, matrices or stacks of matrices: NumPy, CuPy, dask, zarr or h5py arrays, or
         nested lists. float16 is accumulated in float32; integers and booleans are exact.
+        `a` may also be a SciPy or CuPy sparse matrix, if `b` is a vector or a matrix.
     tile : int, optional
         The side of a tile. By default it follows from the shapes, chunks and devices.
 
@@ -45,10 +50,18 @@ def matmul(a: Any, b: Any, *, tile: int | None = None) -> da.Array:
     MemoryError
         If the tiles do not fit a worker's budget.
     """
-    a, b, tile = check.array(a, "a"), check.array(b, "b"), check.tile(tile)
+    a, b, tile = _dense_or_sparse(a), check.array(b, "b"), check.tile(tile)
     check.product_shape(a, b)
     dtype = np.result_type(a.dtype, b.dtype).newbyteorder("=")
     site = site_of(current_client())
+    if is_sparse(a):
+        if len(b.shape) > 2:
+            raise ValueError(f"b has shape {b.shape}; a sparse a takes a vector or a matrix")
+        # Sums that wrap at 64 bits are exact for every integer type, and for booleans.
+        rows = rows_of(a, np.dtype(np.int64) if dtype.kind in "biu" else accumulator_dtype(dtype))
+        dense = operand(b, site)
+        on_device = is_cupy(rows.values) or dense.on_device
+        return sparse_product(on_host(rows), dense, dtype, on_device, site, tile)
     left = operand(a, site)
     right = left if b is a else operand(b, site)
     return product("matmul", left, right, None, (1, 0), dtype, site.machine_for(dtype), tile)
@@ -62,7 +75,7 @@ def gemm(
     Parameters
     ----------
     a, b : array_like
-        As in `matmul`.
+        Dense, as in `matmul`.
     c : array_like
         Of the product's shape, or one that broadcasts to it. It is not changed.
     alpha, beta : scalar
@@ -101,7 +114,7 @@ def solve_triangular(
     b: Any,
     *,
     lower: bool = False,
-    trans: Literal["N", "T", "C", 0, 1, 2] = "N",
+    trans: check.Trans = "N",
     unit_diagonal: bool = False,
     side: Literal["left", "right"] = "left",
     tile: int | None = None,
@@ -111,7 +124,8 @@ def solve_triangular(
     Parameters
     ----------
     a : array_like
-        A square matrix. Only the named triangle is read.
+        A square matrix, dense or sparse. Only the named triangle is read. To solve with a sparse
+        one more than once, use `TriangularSolver`.
     b : array_like
         A vector or a matrix.
     lower : bool
@@ -136,10 +150,11 @@ def solve_triangular(
         At the call, as in `matmul`.
     numpy.linalg.LinAlgError
         When the result is computed, if the diagonal has a zero. It names the first such row.
+        For a sparse `a` it is raised at the call.
     """
-    a, b, tile = check.array(a, "a"), check.array(b, "b"), check.tile(tile)
+    a, b, tile = _dense_or_sparse(a), check.array(b, "b"), check.tile(tile)
     lower, unit_diagonal = check.flag(lower, "lower"), check.flag(unit_diagonal, "unit_diagonal")
-    op = check.choice(trans, "trans", _TRANS)
+    op = check.choice(trans, "trans", check.TRANS)
     right = check.choice(side, "side", {"left": False, "right": True})
     if len(a.shape) != 2 or a.shape[0] != a.shape[1]:
         raise ValueError(f"a has shape {a.shape}; pass a square matrix")
@@ -150,9 +165,18 @@ def solve_triangular(
             f"shapes {a.shape} and {b.shape} do not match: with side={side!r}, b needs "
             f"{a.shape[0]} {'columns' if right else 'rows'}; transpose b or change side"
         )
-    dtype = np.result_type(a.dtype, b.dtype).newbyteorder("=")
-    dtype = accumulator_dtype(dtype) if dtype.kind in "fc" else np.dtype(np.float64)
-    site = site_of(current_client())
+    dtype, client = check.solve_dtype(a.dtype, b.dtype), current_client()
+    if is_sparse(a):
+        own = sparse.triangle(a, lower, unit_diagonal, dtype)
+        on_device = is_cupy(own.rows.values)
+        own = own._replace(rows=on_host(own.rows))
+        # x @ op(a) = b is op(a).T @ x.T = b.T.
+        spread = Spread(transposed(own) if (op != "N") != right else own, None, client, kept=False)
+        rhs = operand(b, spread.site)
+        conjugate = op == "C" and a.dtype.kind == "c"
+        problem = Problem(dtype, conjugate, right, on_device or rhs.on_device, tile)
+        return sparse_solve(spread, rhs, problem)
+    site = site_of(client)
     triangle, rhs = operand(a, site), operand(b, site)
     return solve(
         triangle, rhs, lower, op, unit_diagonal, right, dtype, site.machine_for(dtype), tile

@@ -1,0 +1,64 @@
+"""C = A B for a sparse A: a task for each block of A's rows and block of B's columns."""
+
+from itertools import pairwise
+
+import dask.array as da
+import numpy as np
+
+from graphmgpu.algorithms._blocks import Blocks
+from graphmgpu.algorithms._graph import Graph
+from graphmgpu.algorithms._layer import operation
+from graphmgpu.algorithms._operand import Operand, private
+from graphmgpu.backends._base import DType
+from graphmgpu.backends._sparse._base import Rows
+from graphmgpu.plan._sparse_product import SparseProductPlan, plan_sparse_product
+from graphmgpu.runtime._outlet import Form
+from graphmgpu.runtime._rows import Bundle, multiply_rows
+from graphmgpu.runtime._site import Site
+from graphmgpu.runtime._tasks import constant
+from graphmgpu.runtime._window import Source
+
+
+def product(
+    a: Rows, b: Operand, dtype: DType, on_device: bool, site: Site, tile: int | None
+) -> da.Array:
+    """`a` has the dtype of the arithmetic."""
+    shape = (b.shape[0], b.shape[1] if b.ndim == 2 else 1)
+    machine = site.machine
+    plan = plan_sparse_product(a.starts, a.columns, shape, a.values.itemsize, machine, tile)
+    machine.require(plan.working_bytes)
+    blocks = []
+    for (top, bottom), reach in zip(pairwise(plan.rows), plan.reaches, strict=True):
+        starts = a.starts[top : bottom + 1]
+        entries = slice(starts[0], starts[-1])
+        columns = a.columns[entries] - np.int32(plan.inner[reach.start])
+        blocks.append([private(x, site) for x in (starts - starts[0], columns, a.values[entries])])
+    return _product(blocks, b, plan, dtype, on_device, site)
+
+
+@operation
+def _product(
+    a: list[list[Operand]],
+    b: Operand,
+    plan: SparseProductPlan,
+    dtype: DType,
+    on_device: bool,
+    site: Site,
+    *,
+    sink: Source | None = None,
+) -> da.Array:
+    graph = Graph("matmul-sparse", (plan.rows, plan.columns), range(b.ndim), sink)
+    b = b if b.ndim == 2 else b.with_axis(1)
+    b_block = Blocks(graph, "b", b, (plan.inner, plan.columns), site.machine)
+    for i, (arrays, reach) in enumerate(zip(a, plan.reaches, strict=True)):
+        owner = i * site.machine.workers // len(a)
+        rows = graph.add(
+            graph.key("a", i), owner, constant, Bundle(dict(enumerate(map(graph.whole, arrays))))
+        )
+        for j, (left, right) in enumerate(pairwise(plan.columns)):
+            form = Form(graph.shapes((i, j))[1], dtype, on_device, graph.sink_of((i, j)))
+            panel = [b_block((k, j), owner) for k in reach if left < right]
+            graph.add(
+                graph.tile_key((i, j)), owner, multiply_rows, rows, right - left, form, *panel
+            )
+    return graph.array(dtype, on_device)

@@ -1,0 +1,227 @@
+"""Solvers that analyse a sparse triangle once."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from threading import Lock
+from typing import TYPE_CHECKING, Any
+
+import dask.array as da
+import numpy as np
+
+from graphmgpu.algorithms._operand import operand
+from graphmgpu.algorithms._sparse._solve import Problem, solve
+from graphmgpu.algorithms._sparse._spread import Spread
+from graphmgpu.api import _checks as check
+from graphmgpu.api import _sparse_checks as sparse
+from graphmgpu.api._data import to_numpy
+from graphmgpu.backends._base import DType, is_cupy
+from graphmgpu.backends._sparse._base import Triangle
+from graphmgpu.backends._sparse._rows import on_host, transposed, with_pattern_of
+from graphmgpu.runtime._local import LocalFactors
+from graphmgpu.runtime._site import current_client
+
+if TYPE_CHECKING:
+    from scipy.sparse.linalg import LinearOperator
+
+
+class _Solver(ABC):
+    _triangle: Triangle
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The matrix's."""
+        return (self._triangle.n,) * 2
+
+    @property
+    def dtype(self) -> DType:
+        """That of the values as they are kept: float64 for integers."""
+        dtype: DType = self._triangle.rows.values.dtype
+        return dtype
+
+    def __repr__(self) -> str:
+        (n, _), triangle = self.shape, self._triangle
+        form = f"{'lower' if triangle.lower else 'upper'}, {len(triangle.rows.values)} entries"
+        return f"<{type(self).__name__}: {n}x{n} {self.dtype}, {form}>"
+
+    def _updated(self, a: Any) -> Triangle:
+        old = self._triangle
+        sparse.matrix(a)
+        if a.shape != self.shape:
+            raise ValueError(
+                f"a has shape {a.shape}, and the pattern that was analysed has {self.shape}; "
+                "make a new solver"
+            )
+        return with_pattern_of(old, sparse.triangle(a, old.lower, old.unit))
+
+    def _right_hand_side(self, b: Any, trans: object) -> tuple[Any, DType, bool, bool]:
+        """b, the result's dtype, and whether to transpose and to conjugate the triangle."""
+        op, b, triangle = (
+            check.choice(trans, "trans", check.TRANS),
+            check.array(b, "b"),
+            self._triangle,
+        )
+        if len(b.shape) not in (1, 2) or b.shape[0] != triangle.n:
+            raise ValueError(
+                f"shapes {self.shape} and {b.shape} do not match: "
+                f"pass a vector or a matrix with {triangle.n} rows"
+            )
+        own = triangle.rows.values.dtype
+        dtype = own if b.dtype == own else check.solve_dtype(own, b.dtype)
+        return b, dtype, op != "N", op == "C" and own.kind == "c"
+
+    @abstractmethod
+    def _solve_on_host(self, b: Any, trans: check.Trans) -> Any: ...
+
+    def as_linear_operator(self) -> "LinearOperator":
+        """The inverse as a SciPy `LinearOperator`, for ``M=`` in `cg` or `gmres`.
+
+        Its ``.T`` and ``.H`` solve with the transposes, so ``op.H @ op`` applies an incomplete
+        Cholesky factor. It follows `update`.
+        """
+        from scipy.sparse.linalg import LinearOperator
+
+        plain, adjoint = (partial(self._solve_on_host, trans=trans) for trans in ("N", "C"))
+        return LinearOperator(
+            self.shape, plain, rmatvec=adjoint, matmat=plain, rmatmat=adjoint, dtype=self.dtype
+        )
+
+
+class LocalTriangularSolver(_Solver):
+    """Eager solves with one sparse triangle, in the calling process or task.
+
+    It uses the GPU that holds `a`, or else this process's GPU, or else the CPU.
+
+    Parameters
+    ----------
+    a : SciPy or CuPy sparse matrix
+        Square, in any format. It is copied. Repeated entries are summed, and those of the other
+        triangle are ignored.
+    lower : bool
+        Use the lower triangle of `a`, not the upper.
+    unit_diagonal : bool
+        Take the diagonal to be 1, whatever is stored there.
+
+    Raises
+    ------
+    ValueError, TypeError
+        For a wrong shape, dtype or option, or an index out of range.
+    numpy.linalg.LinAlgError
+        If the diagonal has a zero or a gap. It names the first such row.
+    """
+
+    def __init__(self, a: Any, *, lower: bool = False, unit_diagonal: bool = False) -> None:
+        self._take(LocalFactors(sparse.triangle(a, lower, unit_diagonal)))
+
+    def _take(self, factors: LocalFactors) -> None:
+        factors.prepare()
+        self._factors = factors
+
+    @property
+    def _triangle(self) -> Triangle:  # type: ignore[override]
+        return self._factors.triangle
+
+    def solve(self, b: Any, *, trans: check.Trans = "N") -> Any:
+        """``x`` with ``op(a) @ x = b``, for a vector or a matrix `b`.
+
+        A CuPy `b` gives a CuPy result, computed on the current stream; any other gives NumPy.
+        `trans` is as in `solve_triangular`. The transpose is analysed when it is first used.
+        """
+        b, dtype, flip, conjugate = self._right_hand_side(b, trans)
+        if isinstance(b, da.Array):
+            b = b.compute()
+        elif not is_cupy(b):
+            b = np.asarray(b[...])
+        return self._factors.solve(b, dtype, flip, conjugate)
+
+    def update(self, a: Any) -> None:
+        """Take the values of a matrix with the same pattern, with no new analysis.
+
+        If `a` is refused, the solver keeps its old values.
+        """
+        self._take(self._factors.with_values(self._updated(a)))
+
+    def _solve_on_host(self, b: Any, trans: check.Trans) -> Any:
+        return self.solve(b, trans=trans)
+
+
+class TriangularSolver(_Solver):
+    """Lazy solves with one sparse triangle, which is analysed now and stays on the workers.
+
+    Parameters
+    ----------
+    a, lower, unit_diagonal
+        As in `LocalTriangularSolver`.
+    parts : int, optional
+        Into how many parts to cut the rows; there are never more parts than rows. By default
+        one, unless that does not fit a worker or `a` has large independent components.
+
+    Raises
+    ------
+    ValueError, TypeError, numpy.linalg.LinAlgError
+        As in `LocalTriangularSolver`.
+    MemoryError
+        If the parts do not fit the workers' budgets.
+    """
+
+    def __init__(
+        self, a: Any, *, lower: bool = False, unit_diagonal: bool = False, parts: int | None = None
+    ) -> None:
+        self._parts = check.count(parts, "parts", "the number of parts")
+        triangle = sparse.triangle(a, lower, unit_diagonal)
+        self._on_device = is_cupy(triangle.rows.values)
+        self._triangle = triangle._replace(rows=on_host(triangle.rows))
+        self._spreads: dict[bool, Spread] = {}
+        self._lock = Lock()
+        self._spread(flip=False).analyse()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(
+            "a TriangularSolver belongs to its client; in a task, use a LocalTriangularSolver"
+        )
+
+    @property
+    def parts(self) -> int:
+        """How many parts the rows are cut into."""
+        with self._lock:
+            return self._spread(flip=False).partition.count
+
+    def _spread(self, flip: bool) -> Spread:
+        client, spread = current_client(), self._spreads.get(flip)
+        if spread is None or spread.client is not client or spread.is_gone:
+            triangle = transposed(self._triangle) if flip else self._triangle
+            spread = self._spreads[flip] = Spread(triangle, self._parts, client, kept=True)
+        return spread
+
+    def solve(self, b: Any, *, trans: check.Trans = "N") -> da.Array:
+        """``x`` with ``op(a) @ x = b``, as a lazy dask array, for a vector or a matrix `b`.
+
+        `trans` is as in `solve_triangular`. The transpose is analysed when it is first used, and
+        takes as much memory again.
+        """
+        with self._lock:
+            b, dtype, flip, conjugate = self._right_hand_side(b, trans)
+            spread = self._spread(flip)
+            rhs = operand(b, spread.site)
+            on_device = self._on_device or rhs.on_device
+            return solve(spread, rhs, Problem(dtype, conjugate, False, on_device, None))
+
+    def update(self, a: Any) -> None:
+        """Take the values of a matrix with the same pattern, with no new analysis.
+
+        Earlier lazy results keep the old values. If `a` is refused, so does the solver.
+        """
+        new = self._updated(a)
+        with self._lock:
+            spreads = (
+                self._spreads.items() if new.rows.values.itemsize <= self.dtype.itemsize else ()
+            )
+            self._spreads = {
+                flip: spread.with_values(transposed(new) if flip else new)
+                for flip, spread in spreads
+            }
+            del spreads  # so that the workers can drop the old values first
+            self._triangle = new
+            self._spread(flip=False).analyse()
+
+    def _solve_on_host(self, b: Any, trans: check.Trans) -> Any:
+        return to_numpy(self.solve(b, trans=trans))

@@ -1,0 +1,1 @@
+"""Sparse kernels for a GPU. They run on the current stream."""

@@ -1,0 +1,45 @@
+"""Compiling and calling the kernels in the .cu files beside this one."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import cupy
+import numpy as np
+
+from graphmgpu.backends._base import DType, Tile
+
+_THREADS = 256
+_C_TYPES = {
+    "float32": "float",
+    "float64": "double",
+    "complex64": "complex<float>",
+    "complex128": "complex<double>",
+    "int32": "int",
+    "int64": "long long",
+}
+
+
+def c_type(dtype: DType) -> str:
+    return _C_TYPES[dtype.name]
+
+
+@cache
+def module(file: str, *instances: str) -> Any:
+    folder = files(__package__)
+    source = "".join(folder.joinpath(name).read_text("utf-8") for name in ("common.cuh", file))
+    return cupy.RawModule(code=source, options=("--std=c++17",), name_expressions=instances)
+
+
+def over(count: int, kernel: Any, *arguments: Any) -> None:
+    """Run a kernel with a thread for each of `count` items."""
+    if count:
+        kernel((-(-count // _THREADS),), (_THREADS,), arguments)
+
+
+def structure(arrays: Sequence[Tile], numbers: Sequence[int]) -> Any:
+    """A C struct of pointers followed by ints, to be passed by value."""
+    fields = [np.uintp] * len(arrays) + [np.intc] * len(numbers)
+    layout = np.dtype([("", field) for field in fields], align=True)
+    return np.array([(*(array.data.ptr for array in arrays), *numbers)], layout)

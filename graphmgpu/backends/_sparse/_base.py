@@ -1,0 +1,49 @@
+"""What the runtime asks of a device's sparse kernels."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from graphmgpu.backends._base import DType, Tile
+
+Allocator = Callable[[tuple[int, ...], DType], Tile]
+
+
+class Rows(NamedTuple):
+    """A CSR matrix with checked, sorted and distinct columns, on the host or on a device."""
+
+    starts: Tile
+    columns: Tile
+    values: Tile
+
+
+class Triangle(NamedTuple):
+    """One triangle alone. Each row stores a diagonal that is not zero, or with `unit` none does."""
+
+    rows: Rows
+    lower: bool
+    unit: bool
+
+    @property
+    def n(self) -> int:
+        return len(self.rows.starts) - 1
+
+
+class Factor(Protocol):
+    """A triangle's values, ready for solves. It never changes, and threads may share it."""
+
+    #: Without those of its pattern.
+    nbytes: int
+
+    def solve(self, b: Tile, x: Tile, conjugate: bool, empty: Allocator) -> None:
+        """b and x are dense and row-major, of one shape and dtype, and may be the same array. That
+        dtype holds the factor's. `empty` supplies scratch.
+        """
+
+
+class Pattern(Protocol):
+    """What is learnt from a triangle's indices alone."""
+
+    nbytes: int
+
+    def factor(self, triangle: Triangle, empty: Allocator | None) -> Factor:
+        """For a triangle of this pattern. `empty` is as it was for the analysis."""

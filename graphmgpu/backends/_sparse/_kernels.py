@@ -1,0 +1,30 @@
+"""Each backend's sparse kernels. numba and CuPy load slowly, so each waits until needed."""
+
+import scipy.sparse
+
+from graphmgpu.backends._base import Tile
+from graphmgpu.backends._sparse._base import Allocator, Pattern, Rows, Triangle
+
+
+def analyse(cuda: bool, triangle: Triangle, empty: Allocator | None = None) -> Pattern:
+    """With `empty`, all that is kept comes from it, so that a budget holds. Without, the result
+    may keep the triangle itself, and try cuSPARSE.
+    """
+    if not cuda:
+        from graphmgpu.backends._sparse._cpu import CpuPattern
+
+        return CpuPattern(triangle, empty)
+    from graphmgpu.backends._cuda._sparse._contest import ContestedPattern
+    from graphmgpu.backends._cuda._sparse._factor import CudaPattern
+
+    return CudaPattern(triangle, empty) if empty else ContestedPattern(triangle)
+
+
+def multiply(cuda: bool, a: Rows, b: Tile, c: Tile) -> None:
+    """c = a @ b, for row-major matrices of one dtype on the device."""
+    if cuda:
+        from graphmgpu.backends._cuda._sparse._product import multiply
+
+        multiply(a, b, c)
+    else:
+        c[...] = scipy.sparse.csr_array(a[::-1], shape=(len(c), len(b))) @ b

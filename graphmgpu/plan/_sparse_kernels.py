@@ -1,0 +1,61 @@
+"""Which GPU kernel solves a sparse triangle, and on how large a grid.
+
+The times are microseconds, fitted on Hopper. They only rank the kernels.
+"""
+
+from math import ceil
+from typing import Literal, NamedTuple
+
+_LEVEL = 0.55  # for an entry to get from one multiprocessor to another
+_LEVEL_IN_BLOCK = 0.3
+_SLICE = 0.0012  # on a full device
+_SLICE_IN_BLOCK, _ENTRY_IN_BLOCK = 0.06, 0.0004
+_ENTRY_IN_THREAD = 0.16
+
+
+class Shape(NamedTuple):
+    """What the analysis has found."""
+
+    rows: int
+    entries: int
+    levels: int
+    slices: int
+    longest_row: int
+
+
+class Processors(NamedTuple):
+    many: int
+    shared_bytes: int  # that one block may have
+
+
+class Launch(NamedTuple):
+    kernel: Literal["small", "narrow", "wide"]
+    blocks: int
+    threads: int
+
+
+def plan_launch(shape: Shape, width: int, itemsize: int, processors: Processors) -> Launch:
+    """Threads that wait far ahead of the solved rows slow the others with their polling, so a
+    grid covers only a few levels.
+    """
+    rows, entries, levels, slices, longest = shape
+    narrow = max(levels * _LEVEL, slices * width * _SLICE)
+    wide = levels * _LEVEL * max(1, entries / rows / 16) + longest * _ENTRY_IN_THREAD
+    in_block = max(levels * _LEVEL_IN_BLOCK, slices * _SLICE_IN_BLOCK + entries * _ENTRY_IN_BLOCK)
+    small = ceil(width / processors.many) * in_block
+    best = narrow if width == 1 else min(narrow, wide)
+    if rows * itemsize <= processors.shared_bytes and small < best + 10:  # it needs no memset
+        return Launch("small", width, 512)
+    if best == narrow:
+        warps = min(max(16 * slices * width // levels, 128), 16 * processors.many)
+        return Launch("narrow", min(ceil(slices / 4) * width, ceil(warps / 4)), 128)
+    per_level = ceil(rows * width / levels / 256)
+    most = processors.many * (6 if per_level > 6 * processors.many else 4)
+    blocks = min(max(4 * per_level, processors.many), most, ceil(rows * width / 256))
+    return Launch("wide", blocks, 256)
+
+
+def cusparse_floor(shape: Shape, width: int, itemsize: int) -> float:
+    """Seconds below which cuSPARSE has not been seen to solve such a system."""
+    moved = shape.entries * (4 + itemsize) + 2 * shape.rows * width * itemsize
+    return 15e-6 + shape.levels * 0.6e-6 + moved / 1e12

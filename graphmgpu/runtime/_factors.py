@@ -1,0 +1,93 @@
+"""The tasks that analyse a part of a sparse triangle, and solve with it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from graphmgpu.backends._base import Tile
+from graphmgpu.backends._sparse._base import Allocator, Factor, Pattern, Rows, Triangle
+from graphmgpu.backends._sparse._kernels import analyse
+from graphmgpu.plan._parts import analysis_bytes
+from graphmgpu.runtime._device import Device
+from graphmgpu.runtime._outlet import Form, Outlet
+from graphmgpu.runtime._process import device, turns
+from graphmgpu.runtime._shared import held_still
+from graphmgpu.runtime._window import Mosaic, Source, Window
+
+
+@dataclass(frozen=True, eq=False)
+class Indices:
+    """A part's pattern in host memory. It labels the analysis on a device's shelf, so a copy that
+    dask moves to another worker is simply analysed there.
+    """
+
+    starts: Source
+    columns: Source
+    entries: int
+    lower: bool
+    unit: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Values:
+    """The same for a part's values."""
+
+    indices: Indices
+    values: Source
+
+
+def prepared(indices: Indices, values: Source) -> Values:
+    """Values whose analysis has been made on this worker."""
+    label = Values(indices, values)
+    if len(indices.starts[...]) > 1:
+        _factor(label, device())
+    return label
+
+
+def _factor(label: Values, own: Device) -> Factor:
+    indices, cuda = label.indices, own.backend.asynchronous
+
+    @contextmanager
+    def building(first: bool) -> Iterator[tuple[Callable[..., Any], Triangle, Allocator]]:
+        with held_still(indices.starts, indices.columns, label.values) as arrays, own.job() as job:
+            triangle = Triangle(Rows(*arrays), indices.lower, indices.unit)
+            own.make_room(analysis_bytes(triangle.n, indices.entries, arrays[2].itemsize, first))
+            with job.computing() as compute:
+                yield compute.call, triangle, job.empty
+
+    def new_pattern() -> Pattern:
+        with building(first=True) as (call, triangle, empty):
+            pattern: Pattern = call(analyse, cuda, triangle, empty)
+            return pattern
+
+    def new_factor() -> Factor:
+        pattern = own.shelf.get(indices, new_pattern)
+        with building(first=False) as (call, triangle, empty):
+            factor: Factor = call(pattern.factor, triangle, empty)
+            return factor
+
+    factor = own.shelf.get(label, new_factor)
+    own.shelf.touch(indices)  # the factor holds its pattern, so it is the one to drop first
+    return factor
+
+
+def solve_part(
+    label: Values, conjugate: bool, own_rows: slice, form: Form, *blocks: Window | Tile
+) -> Tile:
+    """`blocks` stack up to the right-hand side: the part's own rows of b, and beside them the
+    entries of x that it reads from other parts.
+    """
+    b = Mosaic.stacked([at.open() if isinstance(at, Window) else Mosaic.of(at) for at in blocks])
+    own = device(form.on_device)
+    factor = _factor(label, own) if prod(b.shape) else None
+    with own.job(turns()) as job:
+        x = job.empty(b.shape, form.dtype)
+        if factor:
+            job.keep(factor)
+            job.fill(x, b)
+            with job.computing() as compute:
+                compute.call(factor.solve, x, x, conjugate, job.empty)
+            job.flops += label.indices.entries * b.shape[1] * (8 if x.dtype.kind == "c" else 2)
+        return Outlet(job, x[own_rows], *form).close()
