@@ -8,13 +8,17 @@ COMMA := ,
 EXTRAS := dev$(if $(GPU),$(COMMA)$(GPU)$(COMMA)benchmark)
 INSTALLED := $(VENV)/installed-$(or $(GPU),cpu)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test memcheck lint benchmark
 
 demo: $(INSTALLED)
 	@$(VENV)/bin/graphmgpu demo
 
 test: $(INSTALLED)
 	$(VENV)/bin/python -m pytest $(ARGS)
+
+memcheck: $(INSTALLED)
+	compute-sanitizer --tool memcheck --error-exitcode 1 $(VENV)/bin/python -m pytest --no-pool \
+	  -k "sparse and not (cpu or cuda or pool or fills)" $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check

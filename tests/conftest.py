@@ -24,6 +24,17 @@ settings.load_profile("seeded")
 HAS_GPU = usable_gpu() is not None and find_spec("dask_cuda") is not None
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-pool", action="store_true", help="let a memory checker see each buffer")
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("--no-pool"):
+        import cupy
+
+        cupy.cuda.set_allocator(None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU, CuPy and dask-cuda")
@@ -83,9 +94,8 @@ def matrices(repository):
 def pytest_collection_modifyitems(items):
     def wanted(item):
         marker = item.get_closest_marker("cpu_workers")
-        backend, workers = (
-            getattr(item, "callspec", None) and item.callspec.params.get("where")
-        ) or ("", 0)
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        backend, workers = params.get("where", ("none", 1))
         return not marker or backend != "cpu" or workers in marker.args
 
     items[:] = filter(wanted, items)

@@ -38,7 +38,7 @@ def reference(a, b, **options):
     dtype = np.result_type(a.dtype, b.dtype)
     if not b.size:
         return np.empty(b.shape, dtype)
-    return scipy.linalg.solve_triangular(a.toarray(), b, **options).astype(dtype)
+    return scipy.linalg.solve_triangular(a.toarray(), b.astype(dtype), **options).astype(dtype)
 
 
 def backward_error(t, x, b):

@@ -98,8 +98,15 @@ def test_a_nan_of_any_bit_pattern_reaches_only_the_rows_that_depend_on_it(dtype,
             assert (np.isnan(x) == spoilt[:, None]).all()
 
 
-def test_extreme_diagonals_divide_as_numpy_does():
-    diagonal, b = np.array([1e-310, 1e308, np.inf, 49, 3]), np.array([1e-305, 1e300, 1, 49, np.inf])
+@pytest.mark.parametrize(
+    ("dtype", "diagonal", "b"),
+    [
+        ("float64", [1e-310, 1e308, np.inf, 49, 3], [1e-305, 1e300, 1, 49, np.inf]),
+        ("float32", [1e-37, 3e38, np.inf, 41, 3], [1e-30, 3e38, 1, 41, np.inf]),
+    ],
+)
+def test_extreme_diagonals_divide_as_numpy_does(dtype, diagonal, b):
+    diagonal, b = np.array([diagonal, b], dtype)
     x = gm.LocalTriangularSolver(sp.diags_array(diagonal)).solve(b)
     np.testing.assert_array_equal(x, b / diagonal)
 

@@ -208,18 +208,18 @@ class TriangularSolver(_Solver):
     def update(self, a: Any) -> None:
         """Take the values of a matrix with the same pattern, with no new analysis.
 
-        Earlier lazy results keep the old values. If `a` is refused, so does the solver.
+        Earlier lazy results keep the old values. If `a` is refused, so does the solver. Only
+        values of a wider dtype have the parts cut and analysed again.
         """
         new = self._updated(a)
         with self._lock:
-            spreads = (
-                self._spreads.items() if new.rows.values.itemsize <= self.dtype.itemsize else ()
-            )
-            self._spreads = {
-                flip: spread.with_values(transposed(new) if flip else new)
-                for flip, spread in spreads
-            }
-            del spreads  # so that the workers can drop the old values first
+            if new.rows.values.itemsize > self.dtype.itemsize:  # the parts may no longer fit
+                self._spreads = {False: Spread(new, self._parts, current_client(), kept=True)}
+            else:
+                self._spreads = {
+                    flip: spread.with_values(transposed(new) if flip else new)
+                    for flip, spread in self._spreads.items()
+                }
             self._triangle = new
             self._spread(flip=False).analyse()
 

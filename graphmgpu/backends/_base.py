@@ -125,6 +125,9 @@ class Backend(ABC):
     def limit(self, budget: int) -> None:  # noqa: B027
         """Cap the pool and the libraries' workspace, where finished tiles stay in the pool."""
 
+    def require_room(self, size: int) -> None:  # noqa: B027
+        """Raise MemoryError unless a capped pool can still supply so many bytes."""
+
     def join_caller(self) -> bool:
         """Order new work after the calling thread's. False if the reverse is not guaranteed, so
         that results must be complete before they are handed over.

@@ -50,10 +50,7 @@ class Partition:
 
     def rows(self, part: int) -> slice | Numbers:
         span = slice(*self.edges[part : part + 2])
-        if self.order is None:
-            return span
-        rows: Numbers = self.order[span]
-        return rows
+        return span if self.order is None else self.order[span]
 
     def lengths(self, part: int) -> Numbers:
         rows = self.rows(part)
@@ -65,7 +62,7 @@ class Partition:
             return slice(self.starts[rows.start], self.starts[rows.stop])
         lengths = self.lengths(part)
         ends = lengths.cumsum()
-        return np.repeat(self.starts[rows + 1] - ends, lengths) + np.arange(ends[-1])
+        return np.asarray(np.repeat(self.starts[rows + 1] - ends, lengths) + np.arange(ends[-1]))
 
     def places_read(self, part: int) -> Numbers:
         """The part's column indices, as places."""

@@ -16,7 +16,7 @@ from graphmgpu.plan._tiling import Edges, regular
 _WORTH_A_WORKER = 2**21, 2**26
 #: Entries of one column that take longer than the tasks which would share them out.
 _WORTH_A_PART = 2**22, 2**28
-_MOST_PARTS_EACH = 32
+_DOUBLINGS = 5
 
 
 def kept_bytes(rows: int, entries: int, itemsize: int, cuda: bool) -> int:
@@ -109,6 +109,14 @@ class PartsPlan:
         return regular(width, min(most, tile) if tile else max(1, ceil(width / blocks)))
 
 
+def _counts(size: int, machine: Machine, kept: bool) -> list[int]:
+    """More parts need less room to be analysed and solved in, but have larger halos."""
+    workers, room = machine.workers, sum(machine.budgets) or machine.workers * machine.budget
+    if kept and size > room:
+        return [workers]  # only to say how much is missing
+    return [workers * ceil(size / room) << k for k in range(_DOUBLINGS + 1)]
+
+
 def plan_parts(
     partitioner: Partitioner, itemsize: int, machine: Machine, count: int | None, kept: bool
 ) -> PartsPlan:
@@ -127,7 +135,8 @@ def plan_parts(
     # Beside a lone part there should be room for its transpose, if other workers stand idle.
     if count is None and not whole.shortfall(2 if kept and workers > 1 else 1):
         return whole
-    counts = [count] if count else [workers << k for k in range(_MOST_PARTS_EACH.bit_length())]
+    size = kept_bytes(*whole.sizes[0], itemsize, machine.cuda)
+    counts = [count] if count else _counts(size, machine, kept)
     shortfalls = []
     for plan in (plan for each in counts for plan in plans(each)):
         if not (shortfall := plan.shortfall(int(kept))):

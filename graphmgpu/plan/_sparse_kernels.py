@@ -35,9 +35,6 @@ class Launch(NamedTuple):
 
 
 def plan_launch(shape: Shape, width: int, itemsize: int, processors: Processors) -> Launch:
-    """Threads that wait far ahead of the solved rows slow the others with their polling, so a
-    grid covers only a few levels.
-    """
     rows, entries, levels, slices, longest = shape
     narrow = max(levels * _LEVEL, slices * width * _SLICE)
     wide = levels * _LEVEL * max(1, entries / rows / 16) + longest * _ENTRY_IN_THREAD
@@ -47,12 +44,8 @@ def plan_launch(shape: Shape, width: int, itemsize: int, processors: Processors)
     if rows * itemsize <= processors.shared_bytes and small < best + 10:  # it needs no memset
         return Launch("small", width, 512)
     if best == narrow:
-        warps = min(max(16 * slices * width // levels, 128), 16 * processors.many)
-        return Launch("narrow", min(ceil(slices / 4) * width, ceil(warps / 4)), 128)
-    per_level = ceil(rows * width / levels / 256)
-    most = processors.many * (6 if per_level > 6 * processors.many else 4)
-    blocks = min(max(4 * per_level, processors.many), most, ceil(rows * width / 256))
-    return Launch("wide", blocks, 256)
+        return Launch("narrow", min(ceil(slices / 4) * width, 9 * processors.many), 128)
+    return Launch("wide", min(ceil(rows * width / 256), 6 * processors.many), 256)
 
 
 def cusparse_floor(shape: Shape, width: int, itemsize: int) -> float:

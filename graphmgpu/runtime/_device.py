@@ -10,7 +10,6 @@ from functools import partial
 from math import prod
 from threading import Condition, Lock
 
-import numpy as np
 from dask.typing import Key
 from distributed.utils import thread_state
 
@@ -118,13 +117,16 @@ class Device:
         return 0 if self._free_lanes is None else self.backend.lanes - len(self._free_lanes)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType, own_lanes: int) -> Tile:
-        """If the pool is full, wait for what others hold, and spill."""
+        return self._with_room(partial(self.backend.empty, shape, dtype), own_lanes)
+
+    def _with_room(self, attempt: Callable[[], Tile], own_lanes: int) -> Tile:
+        """If the pool is full, wait for what others hold, spill, and clear the shelf."""
         deadline = time.monotonic() + _PATIENCE
         while True:
             # Looked at first, so that memory which comes back during the attempt gets another.
             draining, held = self._draining, self._lent or self._busy_lanes() > own_lanes
             try:
-                return self.backend.empty(shape, dtype)
+                return attempt()
             except MemoryError:
                 if not self.backend.asynchronous:
                     raise
@@ -138,9 +140,8 @@ class Device:
                         raise
 
     def make_room(self, size: int) -> None:
-        """For code that allocates from the pool by itself."""
-        if self.backend.asynchronous and self.budget is not None:
-            self._allocate((size,), np.dtype(np.uint8), own_lanes=1)
+        """For a job that is about to allocate from the pool by itself."""
+        self._with_room(partial(self.backend.require_room, size), own_lanes=1)
 
     def _allocate_for_job(self, shape: tuple[int, ...], dtype: DType, queueing: bool) -> Tile:
         size = prod(shape) * dtype.itemsize

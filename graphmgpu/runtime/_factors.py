@@ -1,7 +1,7 @@
 """The tasks that analyse a part of a sparse triangle, and solve with it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -40,9 +40,10 @@ class Values:
 
 def prepared(indices: Indices, values: Source) -> Values:
     """Values whose analysis has been made on this worker."""
-    label = Values(indices, values)
+    label, own = Values(indices, values), device()
     if len(indices.starts[...]) > 1:
-        _factor(label, device())
+        with own.shelf.turn:
+            _factor(label, own)
     return label
 
 
@@ -81,13 +82,16 @@ def solve_part(
     """
     b = Mosaic.stacked([at.open() if isinstance(at, Window) else Mosaic.of(at) for at in blocks])
     own = device(form.on_device)
-    factor = _factor(label, own) if prod(b.shape) else None
-    with own.job(turns()) as job:
+    with ExitStack() as stack:
+        with own.shelf.turn:
+            factor = _factor(label, own) if prod(b.shape) else None
+            job = stack.enter_context(own.job(turns()))
         x = job.empty(b.shape, form.dtype)
         if factor:
             job.keep(factor)
             job.fill(x, b)
             with job.computing() as compute:
                 compute.call(factor.solve, x, x, conjugate, job.empty)
+            del factor
             job.flops += label.indices.entries * b.shape[1] * (8 if x.dtype.kind == "c" else 2)
         return Outlet(job, x[own_rows], *form).close()

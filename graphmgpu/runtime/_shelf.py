@@ -22,7 +22,9 @@ class Shelf:
 
     def __init__(self) -> None:
         self._items: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
-        self._making: WeakKeyDictionary[object, Lock] = WeakKeyDictionary()
+        #: Held from `get` until a job has the item. Memory that a task holds outside a job could
+        #: be neither dropped nor waited for.
+        self.turn = Lock()
         self._lock = Lock()
         self.made = 0
 
@@ -32,17 +34,14 @@ class Shelf:
             return sum(item.nbytes for item in self._items.values())
 
     def get(self, label: object, make: Callable[[], T]) -> T:
-        with self._lock:
-            turn = self._making.setdefault(label, Lock())
-        with turn:
-            item: T | None = self._items.get(label)
-            if item is None:
-                item = make()
-                with self._lock:
-                    self._items[label] = item
-                    self.made += 1
-            self.touch(label)
-            return item
+        item: T | None = self._items.get(label)
+        if item is None:
+            item = make()
+            with self._lock:
+                self._items[label] = item
+                self.made += 1
+        self.touch(label)
+        return item
 
     def touch(self, label: object) -> None:
         with self._lock:

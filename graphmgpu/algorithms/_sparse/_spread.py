@@ -69,8 +69,9 @@ class Spread:
 
     @property
     def is_gone(self) -> bool:
-        """Whether the cluster has been restarted since."""
-        return any(getattr(held, "status", None) == "cancelled" for held in self._held.values())
+        """Whether the cluster has been restarted since, or has given up on a part."""
+        states = {getattr(held, "status", None) for held in self._held.values()}
+        return bool(states & {"cancelled", "error"})
 
     def analyse(self) -> None:
         """Return when the first copy of every part is ready."""

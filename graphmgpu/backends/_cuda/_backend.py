@@ -163,6 +163,9 @@ class CudaBackend(Backend):
         if workspace_bytes(budget) < FULL_WORKSPACE:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":16:8")  # 128 KiB for each handle
 
+    def require_room(self, size: int) -> None:
+        _memory.require_room(size)
+
     def join_caller(self) -> bool:
         current = cupy.cuda.get_current_stream()
         if current.ptr == 0:

@@ -34,6 +34,15 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Tile:
         return cupy.empty(shape, dtype)
 
 
+def require_room(size: int) -> None:
+    """Free blocks go back first, as a lasting buffer cut from a larger one would waste the rest."""
+    pool = cupy.get_default_memory_pool()
+    if _limit is not None and pool.total_bytes() + size > _limit // 2:
+        pool.free_all_blocks()
+        if pool.total_bytes() + size > _limit:
+            raise cupy.cuda.memory.OutOfMemoryError(size, pool.total_bytes(), _limit)
+
+
 @cache
 def _arena(size_class: int) -> Any:
     return cupy.cuda.Stream()

@@ -64,6 +64,42 @@ __device__ auto coefficient(const Factor& a, Offset entry) {
   return conjugated(Wide(static_cast<const V*>(a.values)[entry]), a.conjugate);
 }
 
+// A row's diagonal. Division is slow, so most of a real one is done before the row's wait.
+template <typename R>
+struct Divisor {
+  R value, reciprocal;
+
+  __device__ void prepare() {
+    // The empty statements keep the compiler from moving this past the wait.
+    if constexpr (sizeof(R) == 8) {
+      asm volatile("" : "+d"(value));
+      reciprocal = 1 / value;
+      asm volatile("" : "+d"(reciprocal));
+    } else {
+      asm volatile("" : "+f"(value));
+      reciprocal = 1 / value;
+      if (reciprocal == 0) reciprocal = nanf("");  // CuPy has subnormal floats flushed to zero
+      asm volatile("" : "+f"(reciprocal));
+    }
+  }
+  __device__ R divide(R sum) const {
+    const R rough = sum * reciprocal, refined = fma(fma(-value, rough, sum), reciprocal, rough);
+    if (isfinite(refined)) return refined;
+    return sum / value;
+  }
+  __device__ complex<R> divide(complex<R> sum) const {
+    return {divide(sum.real()), divide(sum.imag())};
+  }
+};
+
+template <typename R>
+struct Divisor<complex<R>> {
+  complex<R> value;
+
+  __device__ void prepare() {}
+  __device__ complex<R> divide(complex<R> sum) const { return sum / value; }
+};
+
 // A block's next ticket. The counter starts at -1, as it lies at the end of `work`.
 __device__ unsigned draw(void* counter) {
   __shared__ unsigned ticket;
@@ -97,9 +133,9 @@ __device__ __forceinline__ void solve_slice(const Factor& a, int slice, const T*
   const Offset start = a.starts[place], end = a.starts[place + 1] - a.diagonal;
   const Offset at = Offset(a.rows[place]) * width;
   T sum = leads ? b[at] : T(0);
-  const Wide pivot = leads && a.diagonal ? coefficient<V, T>(a, end) : Wide(1);
+  Divisor<Wide> pivot{leads && a.diagonal ? coefficient<V, T>(a, end) : Wide(1)};
 
-  bool at_gate = Gated;
+  bool first_batch = true;
   Offset entry = start + member;
   int left = active ? end - entry : 0;
   do {
@@ -113,8 +149,11 @@ __device__ __forceinline__ void solve_slice(const Factor& a, int slice, const T*
       values[i] = stored ? coefficient<V, T>(a, entry + i * team) : Wide(0);
       cells[i].fill(stored ? Cell<T>::UNSET : 0);
     }
-    if (at_gate) pass_gate(a, first, work, 1);
-    at_gate = false;
+    if (first_batch) {
+      pivot.prepare();
+      if (Gated) pass_gate(a, first, work, 1);
+      first_batch = false;
+    }
     for (bool waiting = true; __any_sync(WARP, waiting);) {
 #pragma unroll
       for (int i = 0; i < HELD; ++i)
@@ -130,7 +169,7 @@ __device__ __forceinline__ void solve_slice(const Factor& a, int slice, const T*
 
   for (int mask = 1; mask < team; mask *= 2) sum += from_lane(sum, mask);
   if (leads) {
-    if (a.diagonal) sum /= pivot;
+    if (a.diagonal) sum = pivot.divide(sum);
     work[place].publish(sum);
     x[at] = sum;
   }
