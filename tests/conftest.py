@@ -93,7 +93,7 @@ def matrices(repository):
 
 def pytest_collection_modifyitems(items):
     def wanted(item):
-        marker = item.get_closest_marker("cpu_workers")
+        marker = item.get_closest_marker("only_on_workers")
         params = item.callspec.params if hasattr(item, "callspec") else {}
         backend, workers = params.get("where", ("none", 1))
         return not marker or backend != "cpu" or workers in marker.args

@@ -22,7 +22,7 @@ import graphmgpu as gm
 from graphmgpu.runtime._process import device
 
 # Each worker compiles the CPU kernel for itself.
-pytestmark = pytest.mark.cpu_workers(2)
+pytestmark = pytest.mark.only_on_workers(2)
 
 options = st.fixed_dictionaries({"lower": st.booleans(), "unit_diagonal": st.booleans()})
 widths = st.sampled_from([(), (1,), (3,), (9,), (0,)])

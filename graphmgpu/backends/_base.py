@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -17,7 +18,13 @@ Role: TypeAlias = Literal["copy", "compute", "urgent"]
 
 def is_cupy(array: object) -> bool:
     """Whether this is a CuPy array, without importing CuPy."""
-    return any(cls.__module__.partition(".")[0] == "cupy" for cls in type(array).__mro__)
+    kind: type = type(array)
+    return _is_cupys(kind)
+
+
+@lru_cache
+def _is_cupys(kind: type) -> bool:
+    return any(cls.__module__.partition(".")[0] == "cupy" for cls in kind.__mro__)
 
 
 def leading_dimension(

@@ -49,6 +49,6 @@ def plan_launch(shape: Shape, width: int, itemsize: int, processors: Processors)
 
 
 def cusparse_floor(shape: Shape, width: int, itemsize: int) -> float:
-    """Seconds below which cuSPARSE has not been seen to solve such a system."""
+    """Seconds that cuSPARSE is not expected to beat, with the calls that it takes from Python."""
     moved = shape.entries * (4 + itemsize) + 2 * shape.rows * width * itemsize
-    return 15e-6 + shape.levels * 0.6e-6 + moved / 1e12
+    return 40e-6 + shape.levels * 0.6e-6 + moved / 1e12

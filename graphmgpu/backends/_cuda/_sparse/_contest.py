@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from threading import Lock
 
 import cupy
@@ -14,6 +15,7 @@ from graphmgpu.plan._sparse_kernels import cusparse_floor
 
 #: cuSPARSE takes several times the memory, so it must win by more than noise.
 _MARGIN = 0.95
+_RUNS = 5
 
 
 class _Cusparse:
@@ -80,22 +82,22 @@ class ContestedFactor:
             return None
         b = cupy.ones((shape.rows, width), dtype)
         x = cupy.empty_like(b)
-        ours = _seconds(lambda: self._own.solve(b, x, False, cupy.empty))
-        if _MARGIN * ours < cusparse_floor(shape, width, dtype.itemsize):
+        floor = cusparse_floor(shape, width, dtype.itemsize)
+        ours = _MARGIN * _seconds(lambda: self._own.solve(b, x, False, cupy.empty), floor)
+        if ours < floor:
             return None
         cusparse = _Cusparse(self._triangle, b, x)
-        return (
-            cusparse
-            if _seconds(lambda: cusparse.solve(self._values, b, x)) < _MARGIN * ours
-            else None
-        )
+        return cusparse if _seconds(lambda: cusparse.solve(self._values, b, x), 0) < ours else None
 
 
-def _seconds(solve: Callable[[], None]) -> float:
-    start, stop = cupy.cuda.Event(), cupy.cuda.Event()
-    solve()  # which compiles and loads the kernel
-    start.record()
-    solve()
-    stop.record()
-    stop.synchronize()
-    return float(cupy.cuda.get_elapsed_time(start, stop)) / 1000
+def _seconds(solve: Callable[[], None], enough: float) -> float:
+    """The best of a few runs, as the first loads the kernel and others may share the GPU."""
+    start, stop, best = cupy.cuda.Event(), cupy.cuda.Event(), inf
+    for _ in range(_RUNS):
+        start.record()
+        solve()
+        stop.record()
+        stop.synchronize()
+        if (best := min(best, cupy.cuda.get_elapsed_time(start, stop) / 1000)) < enough:
+            break
+    return best
