@@ -46,7 +46,6 @@ __global__ void find_levels(Triangle a, const int* columns, volatile int* levels
     for (int i = 0; i < HELD; ++i)
       if (taken == i && found[i] >= 0) highest = max(highest, found[i]), ++taken;
     next += step * taken, left -= taken;
-    if (!__any_sync(WARP, taken)) __nanosleep(100);  // and leave the issue slots to others
     if (open && !left) near[threadIdx.x] = levels[row] = highest + 1, open = false;
   }
 }
