@@ -26,7 +26,7 @@ lint: $(INSTALLED)
 	$(VENV)/bin/mypy
 
 benchmark: $(INSTALLED)
-	$(VENV)/bin/python -m benchmarks --write docs/performance.md $(ARGS)
+	$(VENV)/bin/python -m benchmarks --write docs/performance.md --write docs/scaling.md $(ARGS)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -11,24 +11,17 @@ from benchmarks import building
 from benchmarks.cases import CASES
 from graphmgpu.backends._discovery import usable_gpu
 
-PARTS = [
-    "rates",
-    "streaming",
-    "largest",
-    "plain",
-    "spilling",
-    "routes",
-    "batches",
-    "sparse",
-    "outgrown",
-    "building",
+ON_GPU = [
+    *("rates", "streaming", "largest", "plain", "spilling", "routes", "batches"),
+    *("sparse", "outgrown", "profiling", "predictions"),
 ]
+PARTS = [*ON_GPU, "building", "scheduling", "scaling"]
 
 
 def _report(part: str, shrink: int, repeats: int) -> Iterable[str]:
     if part == "building":
         return building.report(64 // shrink, repeats)
-    if usable_gpu() is None:
+    if part in ON_GPU and usable_gpu() is None:
         raise click.ClickException(f"{part} needs a GPU and CuPy; try --only building")
     module = import_module(f"benchmarks.{part}")
     if part == "rates":
@@ -44,23 +37,22 @@ def _report(part: str, shrink: int, repeats: int) -> Iterable[str]:
 )
 @click.option(
     "--write",
-    "page",
+    "pages",
+    multiple=True,
     type=click.Path(exists=True, dir_okay=False, writable=True, path_type=Path),
-    help="Also replace the marked tables in this page, such as docs/performance.md.",
+    help="Also replace the marked tables in this page, such as docs/performance.md; repeatable.",
 )
-def main(only: tuple[str, ...], repeats: int, shrink: int, page: Path | None) -> None:
+def main(only: tuple[str, ...], repeats: int, shrink: int, pages: tuple[Path, ...]) -> None:
     """Time graphmgpu beside its peers, check each result, and print the tables."""
     for name in only or PARTS:
         table = "\n".join(_report(name, shrink, repeats))
         click.echo(table + "\n")
-        if page is not None:
-            marked = rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
-            text, found = re.subn(marked, table + "\n", page.read_text(), flags=re.DOTALL)
-            if not found:
-                raise click.ClickException(
-                    f"{page} has no <!-- {name} --> ... <!-- end --> section"
-                )
-            page.write_text(text)
+        marked = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+        homes = [page for page in pages if marked.search(page.read_text())]
+        if pages and not homes:
+            raise click.ClickException(f"no page has a <!-- {name} --> ... <!-- end --> section")
+        for page in homes:
+            page.write_text(marked.sub(table + "\n", page.read_text()))
 
 
 if __name__ == "__main__":

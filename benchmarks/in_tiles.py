@@ -25,7 +25,7 @@ def _block(seed: int, triangle: bool, block_info: Any = None) -> Any:
     return block
 
 
-def _random(n: int, seed: int, triangle: bool = False) -> da.Array:
+def random(n: int, seed: int, triangle: bool = False) -> da.Array:
     chunks = gm.to_device(da.empty((n, n), chunks=-1)).chunks
     made = da.map_blocks(_block, seed, triangle, chunks=chunks, meta=cupy.empty((0, 0)))
     held: da.Array = gm.to_device(made).persist()
@@ -58,7 +58,7 @@ class _Tiled:
 
 def seconds(client: Client, case: Case, label: str, repeats: int) -> float:
     """Warm, from the call until every worker's device is idle."""
-    a, b = _random(case.n, 0, case.kind == "solve"), _random(case.n, 1)
+    a, b = random(case.n, 0, case.kind == "solve"), random(case.n, 1)
 
     def call() -> da.Array:
         result: da.Array = on_host.operation(case, a, b).persist()

@@ -11,12 +11,14 @@ from benchmarks.cases import Case
 _ROWS = 256
 
 
-def fill(array: Any, seed: int, triangle: bool = False) -> Any:
+def fill(array: Any, seed: int, triangle: bool = False, dominant: bool = False) -> Any:
+    """A `dominant` diagonal makes the lower triangle well conditioned, as in a `triangle`."""
+
     def band(top: int) -> None:
         rows = array[top : top + _ROWS]
         np.random.default_rng([seed, top]).standard_normal(out=rows)
-        if triangle:
-            rows[...] = np.tril(rows, top) / len(array)
+        if triangle or dominant:
+            rows[...] = (np.tril(rows, top) if triangle else rows) / len(array)
             np.fill_diagonal(rows[:, top:], 1)
 
     with ThreadPoolExecutor() as threads:

@@ -6,6 +6,7 @@ The names in ``__all__`` are the public interface. Everything else may change.
 from graphmgpu.api._batches import map_batches
 from graphmgpu.api._data import host_empty, to_device, to_numpy
 from graphmgpu.api._linalg import gemm, matmul, solve_triangular
+from graphmgpu.api._reports import explain, profile
 from graphmgpu.api._sparse import LocalTriangularSolver, TriangularSolver
 from graphmgpu.api._topology import topology
 from graphmgpu.cluster._cluster import Cluster
@@ -16,10 +17,12 @@ __all__ = [
     "ConfigError",
     "LocalTriangularSolver",
     "TriangularSolver",
+    "explain",
     "gemm",
     "host_empty",
     "map_batches",
     "matmul",
+    "profile",
     "solve_triangular",
     "to_device",
     "to_numpy",

@@ -1,14 +1,22 @@
 """The command line."""
 
 import warnings
-from typing import Any
+from typing import Any, get_args
 
 import click
+import numpy as np
 
 from graphmgpu import _demo
 from graphmgpu.api import _topology
 from graphmgpu.cluster._cluster import Cluster
+from graphmgpu.cluster._description import described
 from graphmgpu.cluster._settings import ConfigError
+from graphmgpu.report._explanation import on_described
+from graphmgpu.report._jobs import Kind, imagined_job
+from graphmgpu.report._measuring import hardware_of
+from graphmgpu.runtime._site import site_of
+
+_DTYPES = "float32", "float64", "complex64", "complex128"
 
 
 class _BadInput(click.ClickException):
@@ -48,6 +56,48 @@ def topology(config: str | None) -> None:
     """Show the devices, and each route between workers with its reason and measured rate."""
     with Cluster(config):
         click.echo(_topology.topology())
+
+
+@main.command()
+@click.argument("job", type=click.Choice(get_args(Kind)))
+@click.option(
+    "--size", metavar="N", type=click.IntRange(min=1), required=True, help="The order of A."
+)
+@click.option(
+    "--width", metavar="N", type=click.IntRange(min=1), help="B's columns. Default: --size."
+)
+@click.option("--dtype", type=click.Choice(_DTYPES), default="float64", show_default=True)
+@click.option(
+    "--operands",
+    type=click.Choice(["devices", "host"]),
+    default="devices",
+    show_default=True,
+    help="Where A, B and the result are.",
+)
+@click.option("--tile", metavar="N", type=click.IntRange(min=1), help="The side of a tile.")
+@click.option("--machine", metavar="FILE", help="A machine described in YAML; nothing is started.")
+@_config
+def explain(
+    job: Kind,
+    size: int,
+    width: int | None,
+    dtype: str,
+    operands: str,
+    tile: int | None,
+    machine: str | None,
+    config: str | None,
+) -> None:
+    """Predict a job's time, memory and bytes, on a described machine or on this one."""
+    if machine and config:
+        raise click.UsageError("give either --machine or --config")
+    if machine:
+        hardware = described(machine)
+    else:
+        with Cluster(config) as cluster:
+            hardware = hardware_of(cluster.client, site_of(cluster.client))[1]
+    shape = size, width or size
+    x = imagined_job(job, *shape, np.dtype(dtype), operands == "devices", hardware.machine, tile)
+    click.echo(on_described(x, hardware, plan_again=False))
 
 
 @main.command()

@@ -4,8 +4,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import cloudpickle
+import dask
 import pytest
 from distributed import Client
+from distributed.utils import get_mp_context
 from hypothesis import HealthCheck, settings
 
 import graphmgpu as gm
@@ -22,6 +24,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 HAS_GPU = usable_gpu() is not None and find_spec("dask_cuda") is not None
+
+
+if not HAS_GPU:
+    # Importing is most of a CPU worker's start. The tests of programs still spawn their workers.
+    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
+    get_mp_context().set_forkserver_preload(["graphmgpu", "distributed.nanny", "numba"])
 
 
 def pytest_addoption(parser):

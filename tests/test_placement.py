@@ -13,8 +13,7 @@ from graphmgpu.plan._ownership import Ownership
 
 
 def ranks(client):
-    workers = client.scheduler_info(n_workers=-1)["workers"]
-    return {address: worker["name"] for address, worker in workers.items()}
+    return client.run(lambda dask_worker: dask_worker.name)
 
 
 def where_tiles_were_made(client, array, action):

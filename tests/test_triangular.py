@@ -67,6 +67,7 @@ def test_matches_scipy(where, n, width, options, a_dtype, b_dtype, a_form, b_for
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("float64", 70), ("complex128", 70), ("float32", 1)])
+@pytest.mark.only_on_workers(1, 4)
 def test_every_option_at_a_size_that_fills_the_kernels(where, dtype, width):
     a = triangle(421, dtype)
     for options in EVERY_OPTION:
@@ -159,6 +160,7 @@ def backward_error(t, x, b):
     return float(norm(t @ x - b) / (norm(t) * norm(x) + norm(b)))
 
 
+@pytest.mark.only_on_workers(3)
 def test_backward_error_on_real_matrices(where, matrices):
     with open(matrices / "MANIFEST.tsv") as manifest:
         rows = [row for row in csv.DictReader(manifest, delimiter="\t") if int(row["n"]) <= 5000]

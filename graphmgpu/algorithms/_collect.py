@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 from dask.array.core import slices_from_chunks
 from dask.base import get_scheduler
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.local import get_sync
 from distributed import Client, as_completed, futures_of, wait
@@ -20,6 +21,7 @@ from graphmgpu.backends._base import HostArray
 from graphmgpu.runtime._failure import until_dropped, until_written
 from graphmgpu.runtime._mapped import MappedArray, file_behind
 from graphmgpu.runtime._placement import Task, TaskRef
+from graphmgpu.runtime._progress import progress
 from graphmgpu.runtime._shared import (
     SHARE_FROM_BYTES,
     Holder,
@@ -114,18 +116,24 @@ def _writes(x: da.Array, target: HostArray | MappedArray) -> da.Array:
 def _compute(writes: da.Array, scheduler: Client | str) -> None:
     # Going through the keys leaves out the step in which dask joins the tiles.
     keys = writes.__dask_keys__()
-    get_scheduler(scheduler=scheduler)(writes.__dask_optimize__(writes.dask, keys), keys)
+    graph = writes.__dask_optimize__(writes.dask, keys)
+    client = None if isinstance(scheduler, str) else scheduler
+    with progress("computing", int(writes.nbytes), graph, client):
+        get_scheduler(scheduler=scheduler)(graph, keys)
 
 
 def _fetch(client: Client, x: da.Array, out: HostArray, packed: Callable[..., Any]) -> None:
     boxes = _boxes(x)
     # Nothing else refers to these futures, so a worker lets go of each tile once it is stored.
-    finished = as_completed(futures_of(client.persist(_per_tile(x, packed, lambda _: ()))))
+    tiles = _per_tile(x, packed, lambda _: ())
+    graph = tiles.__dask_optimize__(tiles.dask, keys := list(flatten(tiles.__dask_keys__())))
+    finished = as_completed(client.get(graph, keys, sync=False))
     try:
-        for future in finished:
-            tile = future.result()
-            tile = tile[...] if isinstance(tile, Holder | MappedArray) else tile
-            store_tile(tile, out, boxes[future.key[1:]])
-            future.release()
+        with progress("computing", int(x.nbytes), graph, client):
+            for future in finished:
+                tile = future.result()
+                tile = tile[...] if isinstance(tile, Holder | MappedArray) else tile
+                store_tile(tile, out, boxes[future.key[1:]])
+                future.release()
     finally:
         finished.clear()

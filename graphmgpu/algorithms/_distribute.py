@@ -4,12 +4,14 @@ import dask.array as da
 
 from graphmgpu.algorithms._blocks import Blocks
 from graphmgpu.algorithms._graph import Graph
+from graphmgpu.algorithms._layer import operation
 from graphmgpu.algorithms._operand import Chunked, Operand
 from graphmgpu.plan._distribution import plan_distribution
 from graphmgpu.plan._machine import Machine
 from graphmgpu.runtime._tasks import place_tile
 
 
+@operation
 def distribute(x: Operand, machine: Machine, tile: int | None) -> da.Array:
     stack = x if x.ndim >= 2 else x.padded(1).with_axis(1)
     plan = plan_distribution(stack.layout, x.dtype.itemsize, machine, tile)

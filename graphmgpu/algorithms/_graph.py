@@ -12,7 +12,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.typing import Key
 from distributed import Client, Future
 
-from graphmgpu.algorithms._layer import Layer
+from graphmgpu.algorithms._layer import Layer, sketching
 from graphmgpu.algorithms._operand import Chunked, InPlace, Operand
 from graphmgpu.algorithms._results import DeviceArray, HostResult
 from graphmgpu.backends._base import DType
@@ -54,6 +54,7 @@ class Graph:
         self._axes = axes
         self._sink = sink
         self._tasks: dict[Key, Task | Future[Any]] = {}
+        self._inputs: list[Operand] = []
         self._arrays: list[Any] = []
         self._shared: tuple[Holder, ...] = ()
 
@@ -119,6 +120,7 @@ class Graph:
     def reads(self, operand: Operand) -> None:
         """Declare an operand, before adding the tasks that use it."""
         if isinstance(operand.data, Chunked) and operand.data.array is not None:
+            self._inputs.append(operand)
             self._arrays.append(operand.data.array)
         source = operand.data.source if isinstance(operand.data, InPlace) else None
         if isinstance(source, Holder) and source not in self._shared:
@@ -152,8 +154,9 @@ class Graph:
                 "turn that setting off before dask.array is imported"
             )
         layer = Layer(self._tasks)
+        layer.chunks, layer.on_device, layer.inputs = self.chunks, on_device, self._inputs
         graph = HighLevelGraph.from_collections(self.name, layer, dependencies=self._arrays)
         ndim = len(self.chunks)
-        if on_device:
+        if on_device and not sketching.get():
             return DeviceArray(graph, self.name, self.chunks, meta=cupy_meta(ndim, dtype))
         return HostResult(graph, self.name, self.chunks, meta=np.empty((0,) * ndim, dtype))

@@ -1,29 +1,39 @@
-"""An operation's layer of a dask graph, which can be built again to write into a host array."""
+"""An operation's layer of a dask graph, which can be built again for another target or machine."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial, wraps
+from inspect import signature
 from typing import Any, ParamSpec
 
 import dask.array as da
 from dask.highlevelgraph import MaterializedLayer
 
-from graphmgpu.backends._base import is_cupy
+from graphmgpu.algorithms._operand import Operand
 from graphmgpu.runtime._placement import place_of
 
 P = ParamSpec("P")
 
+#: Whether graphs are being built only to be looked at, perhaps where there is no CuPy.
+sketching = ContextVar("sketching", default=False)
+
 
 class Layer(MaterializedLayer):
-    rebuild: Callable[..., da.Array] | None = None
+    #: The call that built it.
+    call: "partial[da.Array] | None" = None
+    chunks: tuple[tuple[int, ...], ...] = ()
+    on_device = False
+    #: The results of other tasks that it reads.
+    inputs: Sequence[Operand] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MaterializedLayer, (self.mapping, self.annotations, self.collection_annotations)
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A graph is many small objects and no garbage, so searching them only takes time."""
     was_on = gc.isenabled()
     gc.disable()
@@ -35,16 +45,15 @@ def _collector_paused() -> Iterator[None]:
 
 
 def operation(build: Callable[P, da.Array]) -> Callable[P, da.Array]:
-    """For a function that builds a graph and takes a `sink`. It runs with the garbage collector
-    paused, and a result with NumPy tiles remembers the call.
+    """For a function that builds a graph, and takes a `sink` if its result can have NumPy tiles.
+    It runs with the garbage collector paused, and the result remembers the call.
     """
-    build = _collector_paused()(build)
+    build = collector_paused()(build)
 
     @wraps(build)
     def building(*arguments: P.args, **keywords: P.kwargs) -> da.Array:
         array = build(*arguments, **keywords)
-        if not is_cupy(array._meta):
-            array.dask.layers[array.name].rebuild = partial(build, *arguments, **keywords)
+        array.dask.layers[array.name].call = partial(build, *arguments, **keywords)
         return array
 
     return building
@@ -53,7 +62,9 @@ def operation(build: Callable[P, da.Array]) -> Callable[P, da.Array]:
 def rebuilder(x: da.Array) -> Callable[..., da.Array] | None:
     """If `x` is the unchanged result of such a function, the call that builds it with a `sink`."""
     layer = x.dask.layers.get(x.name)
-    return layer.rebuild if isinstance(layer, Layer) and not layer.annotations else None
+    if not isinstance(layer, Layer) or layer.annotations or layer.on_device or layer.call is None:
+        return None
+    return layer.call if "sink" in signature(layer.call.func).parameters else None
 
 
 def shared_inputs(x: da.Array) -> set[int]:

@@ -1,23 +1,14 @@
 """The devices of a cluster, and the routes between them."""
 
-import socket
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
 from dask.utils import format_bytes
-from distributed import Client
 
-from graphmgpu.plan._machine import running_bytes
-from graphmgpu.runtime._placement import seating
-from graphmgpu.runtime._probe import Probe
-from graphmgpu.runtime._process import own_gpu
-from graphmgpu.runtime._site import current_client, site_of
-from graphmgpu.runtime._speed import processor
-from graphmgpu.runtime._worker import report, time_route
-
-_GPU_SAMPLE_BYTES = 2**28
-_CPU_SAMPLE_BYTES = 2**24
+from graphmgpu.plan._machine import route_sample_bytes
+from graphmgpu.report._table import Table, as_html, as_text
+from graphmgpu.runtime._site import current_client, members, site_of
+from graphmgpu.runtime._worker import time_route
 
 
 @dataclass(frozen=True)
@@ -43,7 +34,7 @@ class Topology:
     devices: tuple[Device, ...]
     routes: tuple[Route, ...]
 
-    def __repr__(self) -> str:
+    def _blocks(self) -> list[Table | str]:
         devices = [
             (d.worker, d.host, d.name, format_bytes(d.budget), f"{d.share:.0%}")
             for d in self.devices
@@ -53,17 +44,16 @@ class Topology:
             for r in self.routes
         ]
         header = "from", "to", "route", "rate", "reason"
-        return "\n\n".join(
-            [
-                _table(("worker", "host", "device", "budget", "share of work"), *devices),
-                _table(header, *routes) if routes else "With one worker there are no routes.",
-            ]
-        )
+        return [
+            [("worker", "host", "device", "budget", "share of work"), *devices],
+            [header, *routes] if routes else "With one worker there are no routes.",
+        ]
 
+    def __repr__(self) -> str:
+        return as_text(*self._blocks())
 
-def _table(*rows: Sequence[str]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    def _repr_html_(self) -> str:
+        return as_html(*self._blocks())
 
 
 def topology() -> Topology:
@@ -80,31 +70,15 @@ def topology() -> Topology:
         ``bytes_per_second``. With no cluster, the one device is this process's.
     """
     client = current_client()
-    if client is not None:
-        return _of_cluster(client)
-    gpu, budget = own_gpu(), site_of(None).machine.budget
-    name = gpu.name if gpu else processor()
-    return Topology((Device("this process", socket.gethostname(), name, budget, 1.0),), ())
-
-
-def _of_cluster(client: Client) -> Topology:
-    if client.asynchronous:
-        raise RuntimeError("topology() waits for the workers; call it with a synchronous client")
-    machine, probe = site_of(client).machine, Probe()
-    reports = client.run(report, probe.challenge())
-    ranks = [address for address in client.run_on_scheduler(seating) if address in reports]
-    weights = dict.fromkeys(reports, 0.0)
-    for rank, address in enumerate(ranks):
-        weights[address] += machine.speeds[rank] if rank < len(machine.speeds) else 1
-    workers = {address: reports[address] for address in (*ranks, *reports)}
+    workers, machine = members(client, "topology()"), site_of(client).machine
+    weights = [machine.speeds[at] if at < len(machine.speeds) else 1 for at in range(len(workers))]
     devices = tuple(
-        Device(w.name, w.host, w.model, w.machine.budget, weights[at] / sum(weights.values()))
-        for at, w in workers.items()
+        Device(w.name, w.host, w.model, w.budget, weight / sum(weights))
+        for w, weight in zip(workers.values(), weights, strict=True)
     )
-    sample = _GPU_SAMPLE_BYTES if machine.cuda else _CPU_SAMPLE_BYTES
-    sample = min(sample, running_bytes(machine.budget) // 4, machine.host_limit // 32)
     routes = []
     for sender, receiver in permutations(workers, 2):
-        timed = client.run(time_route, sender, sample // 4 * 4, workers=[receiver])[receiver]
-        routes.append(Route(workers[sender].name, workers[receiver].name, *timed))
+        assert client is not None
+        timed = client.run(time_route, sender, route_sample_bytes(machine), workers=[receiver])
+        routes.append(Route(workers[sender].name, workers[receiver].name, *timed[receiver]))
     return Topology(devices, tuple(routes))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -134,6 +134,14 @@ class Backend(ABC):
 
     def require_room(self, size: int) -> None:  # noqa: B027
         """Raise MemoryError unless a capped pool can still supply so many bytes."""
+
+    def used_bytes(self) -> int | None:
+        """Of the pool, if finished tiles stay in it."""
+        return None
+
+    def named(self, name: str) -> AbstractContextManager[Any]:
+        """Marks what this thread queues meanwhile, for the vendor's profiler."""
+        return nullcontext()
 
     def join_caller(self) -> bool:
         """Order new work after the calling thread's. False if the reverse is not guaranteed, so

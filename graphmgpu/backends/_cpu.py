@@ -10,7 +10,7 @@ import numpy as np
 from dask.system import CPU_COUNT
 from scipy.linalg import get_blas_funcs
 
-from graphmgpu.backends import _host
+from graphmgpu.backends import _host, _watchers
 from graphmgpu.backends._base import Backend, DType, HostArray, Role, Scalar, Tile, is_cupy
 from graphmgpu.backends._substitution import solve_by_halves
 
@@ -94,7 +94,9 @@ class CpuBackend(Backend):
         return CpuStream()
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tile:
-        return np.empty(shape, dtype)
+        start, buffer = time.monotonic(), np.empty(shape, dtype)
+        _watchers.allocated(start, time.monotonic(), on_device=True)  # there is no pool
+        return buffer
 
     def allocation(self, array: Tile) -> int | None:
         # Tiles that came through a socket can be unaligned, which BLAS does not accept.

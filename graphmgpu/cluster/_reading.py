@@ -14,8 +14,13 @@ Config = str | os.PathLike[str] | Mapping[str, Any] | None
 
 def read_settings(config: Config) -> tuple[Settings, str]:
     """The settings, and what to call their origin in a message."""
+    values, origin = read_values(config)
+    return validate(values, origin, Settings), origin
+
+
+def read_values(config: Config) -> tuple[Mapping[Any, Any], str]:
     if config is None or isinstance(config, Mapping):
-        return validate(config or {}, "cluster settings"), "cluster settings"
+        return config or {}, "cluster settings"
     if not isinstance(config, str | os.PathLike):
         raise ConfigError(f"pass a YAML file's path, a mapping or nothing; not {config!r}")
     origin = os.fspath(config)
@@ -34,7 +39,7 @@ def read_settings(config: Config) -> tuple[Settings, str]:
         raise ConfigError(f"{origin}: a value cannot be read: {error}") from None
     if not isinstance(values, Mapping | None):
         raise ConfigError(f"{origin}: write one 'key: value' on each line, such as 'workers: 2'")
-    return validate(values or {}, origin), origin
+    return values or {}, origin
 
 
 class _Loader(yaml.SafeLoader):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from dask.utils import parse_bytes
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
@@ -53,7 +53,7 @@ def _lower_case(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
-def _not_a_flag(value: object) -> object:
+def not_a_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"write a number, not {value}")
     return value
@@ -96,19 +96,19 @@ def _dashboard(value: object) -> str | None:
     raise ValueError(f"{host} is not an IPv4 loopback address; use 127.0.0.1 and an SSH tunnel")
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class Memory(_Section):
+class Memory(Section):
     device: Annotated[Amount, PlainValidator(_amount)] = Amount(share=DEFAULT_SHARE)
     host: Annotated[Amount, PlainValidator(_amount)] = Amount(share=0.5)
 
 
-class Settings(_Section):
+class Settings(Section):
     backend: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_lower_case)] = "auto"
     devices: Annotated[tuple[str, ...] | None, PlainValidator(_devices)] = None
-    workers: Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)] | None = None
+    workers: Annotated[int, Field(ge=1), BeforeValidator(not_a_flag)] | None = None
     memory: Memory = Memory()
     peer_access: Annotated[bool, PlainValidator(_peer_access)] = True
     protocol: Annotated[Literal["tcp", "ucx"], BeforeValidator(_lower_case)] = "tcp"
@@ -116,14 +116,24 @@ class Settings(_Section):
     dashboard: Annotated[str | None, PlainValidator(_dashboard)] = DEFAULT_DASHBOARD
 
 
-_KEYS = [*Settings.model_fields, *(f"memory.{key}" for key in Memory.model_fields)]
+S = TypeVar("S", bound=Settings)
 
 
-def validate(values: Mapping[Any, Any], origin: str) -> Settings:
+def _keys(model: type[BaseModel]) -> list[str]:
+    keys = list(model.model_fields)
+    for name, field in model.model_fields.items():
+        if isinstance(field.default, Section):
+            keys += [f"{name}.{key}" for key in _keys(type(field.default))]
+    return keys
+
+
+def validate(values: Mapping[Any, Any], origin: str, model: type[S]) -> S:
+    keys = _keys(model)
     try:
-        settings = Settings.model_validate(_without_blanks(values))
+        settings = model.model_validate(_without_blanks(values, keys))
     except ValidationError as error:
-        raise ConfigError(f"{origin}: {'; '.join(map(_explain, error.errors()))}") from None
+        problems = (_explain(problem, keys) for problem in error.errors())
+        raise ConfigError(f"{origin}: {'; '.join(problems)}") from None
     if settings.protocol == "ucx" and not settings.trusted_network:
         raise ConfigError(
             f"{origin}: protocol: ucx listens on every interface without encryption, and whoever "
@@ -132,24 +142,25 @@ def validate(values: Mapping[Any, Any], origin: str) -> Settings:
     return settings
 
 
-def _without_blanks(values: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:
+def _without_blanks(values: Mapping[Any, Any], keys: list[str], prefix: str = "") -> dict[Any, Any]:
     """A known key with no value is one that was left out."""
     return {
-        key: _without_blanks(value, f"{key}.") if isinstance(value, Mapping) else value
+        key: _without_blanks(value, keys, f"{key}.") if isinstance(value, Mapping) else value
         for key, value in values.items()
-        if value is not None or f"{prefix}{key}" not in _KEYS
+        if value is not None or f"{prefix}{key}" not in keys
     }
 
 
-def _explain(problem: Mapping[str, Any]) -> str:
+def _explain(problem: Mapping[str, Any], keys: list[str]) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] in ("extra_forbidden", "invalid_key"):
-        nearest = get_close_matches(key.lower(), _KEYS, n=1, cutoff=0)[0]
+        if key == "hardware":
+            return "hardware describes a machine for gm.explain; to start workers, leave it out"
+        nearest = get_close_matches(key.lower(), keys, n=1, cutoff=0)[0]
         return f"unknown key {key!r}; the nearest is {nearest!r}"
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}"
     if problem["type"] == "model_type":
-        return (
-            f"{key}: write its keys, as in {{device: 6 GiB, host: 50%}}, not {problem['input']!r}"
-        )
+        example = "{device: 6 GiB, host: 50%}" if key == "memory" else "{bus: 50 GB/s}"
+        return f"{key}: write its keys, as in {example}, not {problem['input']!r}"
     return f"{key}: {problem['msg'].removeprefix('Input ')}, not {problem['input']!r}"

@@ -74,6 +74,12 @@ class Machine:
             raise over_budget(needed, self.budget)
 
 
+def route_sample_bytes(machine: Machine) -> int:
+    """The size of the copies with which a route is timed."""
+    most = 2**28 if machine.cuda else 2**24
+    return min(most, running_bytes(machine.budget) // 4, machine.host_limit // 32) // 4 * 4
+
+
 def over_budget(needed: int, allowed: int) -> MemoryError:
     return MemoryError(
         f"a worker needs {needed} bytes ({format_bytes(needed)}) and is allowed {allowed} bytes "

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
+from typing import Any
 
 import numpy as np
 from dask.utils import format_bytes
@@ -11,6 +12,7 @@ from dask.utils import format_bytes
 from graphmgpu.plan._machine import Machine, running_bytes, workspace_bytes
 from graphmgpu.plan._partition import Partition, Partitioner
 from graphmgpu.plan._tiling import Edges, regular
+from graphmgpu.plan._work import Effort
 
 #: Entries times columns that are worth a worker of their own, on a CPU and on a GPU.
 _WORTH_A_WORKER = 2**21, 2**26
@@ -96,6 +98,11 @@ class PartsPlan:
 
     def owner(self, part: int, replica: int) -> int:
         return (self.owners[part] + replica * len(set(self.owners))) % self.machine.workers
+
+    def effort(self, part: int, width: int, dtype: "np.dtype[Any]", kept: bool) -> Effort:
+        rows, entries = self.sizes[part]
+        analysis = 0 if kept else self._kept[part] + self._running(part)
+        return Effort.of_sparse(entries, width, dtype, 2 * rows * width * dtype.itemsize + analysis)
 
     def columns(self, width: int, itemsize: int, on_device: bool, tile: int | None) -> Edges:
         """The blocks of right-hand sides, as wide as the room beside the parts allows."""

@@ -13,15 +13,18 @@ from threading import Condition, Lock
 from dask.typing import Key
 from distributed.utils import thread_state
 
-from graphmgpu.backends._base import Backend, DType, Event, Tile
+from graphmgpu.backends import _watchers
+from graphmgpu.backends._base import Backend, DType, Event, Role, Tile
 from graphmgpu.plan._machine import over_budget
 from graphmgpu.runtime._job import Job, Lane, Timing
 from graphmgpu.runtime._port import Port
+from graphmgpu.runtime._recording import Clock, note, recorders, running_key, task_name
 from graphmgpu.runtime._shelf import Shelf
 from graphmgpu.runtime._turns import Turns
 
 logger = logging.getLogger(__name__)
 
+_ROLES: tuple[Role, ...] = "copy", "compute", "urgent", "copy", "copy"  # of a lane's streams
 _TIMINGS_KEPT = 10_000
 _PATIENCE = 30  # seconds for which an allocation waits for memory that others hold
 
@@ -54,7 +57,10 @@ class Device:
         self._draining = 0  # jobs that have returned and are not yet retired
         self._unfinished: dict[int, Event] = {}  # their buffers, by allocation
         self._retirement = ThreadPoolExecutor(backend.lanes, "graphmgpu-retire")
-        self.port = Port(backend, partial(self._allocate, own_lanes=0), self._unfinished)
+        self.clock = Clock(backend.stream("copy"))
+        self.port = Port(
+            backend, partial(self._allocate, own_lanes=0), self._unfinished, self.clock
+        )
         if budget is not None:
             backend.limit(budget)
 
@@ -63,8 +69,9 @@ class Device:
         ordered = self.backend.join_caller()
         job = self._new_job(turns)
         try:
-            yield job
-            job.finish_downloads()
+            with self.backend.named(task_name(running_key.get())):
+                yield job
+                job.finish_downloads()
         finally:
             self._hand_over(job, wait=not (ordered and self.backend.asynchronous))
 
@@ -83,6 +90,12 @@ class Device:
         if self.backend.asynchronous:
             self._pacing = pacing
             self._queueing.release()
+
+    @property
+    def bytes_in_use(self) -> int:
+        """A CPU's tiles are dask's to count, and not part of the budget."""
+        used = self.backend.used_bytes()
+        return self.working_bytes + self.shelf.nbytes if used is None else used
 
     def drain(self) -> None:
         """Wait until every job that has returned is retired."""
@@ -107,8 +120,8 @@ class Device:
                 # All at once, so that no later run pays for a cuBLAS handle.
                 new = self.backend.stream
                 self._free_lanes = [
-                    Lane(new("copy"), new("compute"), new("urgent"), new("copy"), new("copy"))
-                    for _ in range(self.backend.lanes)
+                    Lane(number, *map(new, _ROLES))
+                    for number in reversed(range(self.backend.lanes))
                 ]
             self._changed.wait_for(lambda: self._free_lanes)
             return self._free_lanes.pop()
@@ -154,6 +167,8 @@ class Device:
         with self._changed:
             self.working_bytes += size
             self.peak_working_bytes = max(self.peak_working_bytes, self.working_bytes)
+        if recorders:
+            _watchers.in_use(self.bytes_in_use)
         return buffer
 
     def _is_overfull(self, size: int) -> bool:
@@ -172,19 +187,26 @@ class Device:
         with self._changed:
             self._draining += 1
             self._unfinished.update(dict.fromkeys(allocations, done))
-        arguments = job, getattr(thread_state, "key", None), done, allocations
+        worker = getattr(thread_state, "execution_state", {}).get("worker")
+        task = running_key.get(), worker.address if worker else None
+        arguments = job, *task, done, allocations
         if wait:
             self._retire(*arguments)
         else:
             self._retirement.submit(self._retire, *arguments)
 
-    def _retire(self, job: Job, key: Key | None, done: Event, allocations: list[int]) -> None:
+    def _retire(
+        self, job: Job, key: Key | None, worker: str | None, done: Event, allocations: list[int]
+    ) -> None:
         size = sum(buffer.nbytes for buffer in job.buffers)
         try:
             done.wait()
             for allocation in allocations:
                 self._unfinished.pop(allocation, None)
-            self.timings.append(job.release(key))
+            self.timings.append(timing := job.release(key))
+            if recorders:
+                moved = {"uploaded": timing.bytes_uploaded, "downloaded": timing.bytes_downloaded}
+                note(job.spans(self.clock, task_name(key)), worker, flops=timing.flops, **moved)
         except Exception:
             # CUDA errors stick to the context, so whatever reads the result raises this one too.
             logger.exception("The device failed while it ran %s", key)

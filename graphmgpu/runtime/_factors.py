@@ -10,6 +10,7 @@ from graphmgpu.backends._base import Tile
 from graphmgpu.backends._sparse._base import Allocator, Factor, Pattern, Rows, Triangle
 from graphmgpu.backends._sparse._kernels import analyse
 from graphmgpu.plan._parts import analysis_bytes
+from graphmgpu.plan._work import Effort
 from graphmgpu.runtime._device import Device
 from graphmgpu.runtime._outlet import Form, Outlet
 from graphmgpu.runtime._process import device, turns
@@ -75,7 +76,12 @@ def _factor(label: Values, own: Device) -> Factor:
 
 
 def solve_part(
-    label: Values, conjugate: bool, own_rows: slice, form: Form, *blocks: Window | Tile
+    form: Form,
+    effort: Effort,
+    label: Values,
+    conjugate: bool,
+    own_rows: slice,
+    *blocks: Window | Tile,
 ) -> Tile:
     """`blocks` stack up to the right-hand side: the part's own rows of b, and beside them the
     entries of x that it reads from other parts.
@@ -93,5 +99,5 @@ def solve_part(
             with job.computing() as compute:
                 compute.call(factor.solve, x, x, conjugate, job.empty)
             del factor
-            job.flops += label.indices.entries * b.shape[1] * (8 if x.dtype.kind == "c" else 2)
+            job.flops += effort.flops
         return Outlet(job, x[own_rows], *form).close()

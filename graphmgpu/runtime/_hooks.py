@@ -6,7 +6,8 @@ which are not public API.
 
 import logging
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from time import monotonic
 from typing import Any
 
 from dask.typing import Key
@@ -22,9 +23,11 @@ from distributed.worker_state_machine import (
 
 from graphmgpu.plan._routes import DASK
 from graphmgpu.runtime._links import Links
-from graphmgpu.runtime._parcels import PARCEL_FROM_BYTES
+from graphmgpu.runtime._parcels import PARCEL_FROM_BYTES, is_plain_array
 from graphmgpu.runtime._placement import place_of
+from graphmgpu.runtime._recording import note, recorders
 from graphmgpu.runtime._serialization import host_copies
+from graphmgpu.runtime._spans import Span
 from graphmgpu.runtime._tasks import store_tile, to_host, to_shared
 from graphmgpu.runtime._transport import Transport, until_made
 
@@ -63,11 +66,14 @@ class Hooks:
             except Exception as error:
                 # dask's own attempt either works or reports the failure in the way dask expects.
                 logger.info("Fetching from %s through dask, after %r", peer, error)
+        start = monotonic()
         event = await type(worker).gather_dep(
             worker, peer, to_gather, total_nbytes, stimulus_id=stimulus_id
         )
         if isinstance(event, GatherDepSuccessEvent):
-            self.bytes_by_route[DASK] += total_nbytes
+            stop = monotonic()
+            span = Span(start, stop, "messages", "peer", "tile", stop - start)
+            self._count(DASK, total_nbytes, event.data, span)
         return event
 
     async def _borrow(
@@ -78,10 +84,17 @@ class Hooks:
         worker._update_metrics_received_data(
             start=start, stop=time(), data=data, cause=worker._get_cause(keys), worker=peer
         )
-        self.bytes_by_route[route] += total_nbytes
+        self._count(route, total_nbytes, data)
         return GatherDepSuccessEvent(
             worker=peer, total_nbytes=total_nbytes, data=data, stimulus_id=f"borrowed-{time()}"
         )
+
+    def _count(self, route: str, total_nbytes: int, data: Mapping[Key, Any], *spans: Span) -> None:
+        self.bytes_by_route[route] += total_nbytes
+        if recorders and (
+            size := sum(tile.nbytes for tile in data.values() if is_plain_array(tile))
+        ):
+            note(spans, self._worker.address, from_peers=size)
 
     async def _get_data(
         self,

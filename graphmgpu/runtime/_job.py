@@ -10,6 +10,8 @@ from dask.typing import Key
 
 from graphmgpu.backends._base import Backend, DType, Event, HostArray, Stream, Tile
 from graphmgpu.backends._host import region_of
+from graphmgpu.runtime._recording import Clock
+from graphmgpu.runtime._spans import Span
 from graphmgpu.runtime._turns import Turns
 from graphmgpu.runtime._window import Mosaic
 
@@ -22,6 +24,7 @@ _EARLY_UPLOADS = 6
 class Lane(NamedTuple):
     """The streams of one job. Only `compute` may be shared with other lanes."""
 
+    number: int
     upload: Stream
     compute: Stream
     urgent: Stream
@@ -72,7 +75,7 @@ class Job:
         self._unfinished = unfinished
         self._make_way: Callable[[Sequence[Event]], None] | None = make_way
         self._inputs: list[Tile] = []
-        self._spans: list[tuple[Activity, Event, Event]] = []
+        self._spans: list[tuple[Activity, Event, Event, Stream]] = []
         self._latest: dict[Activity, Event] = {}
         self._uploads: list[Event] = []
         self._in_use: list[HostArray] = []  # which the device reads or writes in place
@@ -111,7 +114,7 @@ class Job:
     def _timed(
         self, activity: Activity, stream: Stream, after: Iterable[Event] = ()
     ) -> Iterator[Stream]:
-        with stream.turn:
+        with stream.turn, self.backend.named(activity):
             for event in after:
                 stream.follow(event)
             start = stream.record()
@@ -119,14 +122,16 @@ class Job:
                 yield stream
             finally:
                 self._latest[activity] = stream.record()
-                self._spans.append((activity, start, self._latest[activity]))
+                self._spans.append((activity, start, self._latest[activity], stream))
 
     def fill(self, target: Tile, mosaic: Mosaic, conjugate: bool = False) -> None:
         """Copy a mosaic into one of this job's buffers, ahead of the next kernel."""
         entries = 0
         for _, piece in mosaic.pieces:
             self.will_read(piece, self.lane.upload)
-            entries += piece.size if self.backend.allocation(piece) is None else 0
+            # A CPU cannot read an unaligned tile either, but copying that is no upload.
+            aligned = self.backend.asynchronous or getattr(piece.flags, "aligned", True)
+            entries += piece.size if aligned and self.backend.allocation(piece) is None else 0
         after = self._behind[len(self._uploads) :][:1] if entries else ()
         with self._timed("upload", self.lane.upload, after) as upload:
             for box, piece in mosaic.boxes():
@@ -197,12 +202,20 @@ class Job:
         self._in_use.clear()
         return self.lane.download.record()
 
+    def spans(self, clock: Clock, task: str) -> Iterator[Span]:
+        """The work must be over."""
+        lane = self.lane
+        for activity, start, stop, stream in self._spans:
+            name = f"{'urgent' if stream is lane.urgent else activity} {lane.number}"
+            shared = stream is lane.compute and self.backend.asynchronous
+            yield clock.span(start, stop, activity if shared else name, activity, task)
+
     def release(self, key: Key | None) -> Timing:
         """Drop all buffers and read the clock. The work must be over."""
         self.buffers.clear()
         self._inputs.clear()
         seconds = dict.fromkeys(("compute", "upload", "download"), 0.0)
-        for activity, start, stop in self._spans:
+        for activity, start, stop, _ in self._spans:
             seconds[activity] += stop.seconds_since(start)
         moved = self._bytes_uploaded, self._bytes_downloaded
         return Timing(

@@ -10,6 +10,7 @@ from graphmgpu.backends._base import DType, Exported, Tile, is_cupy
 from graphmgpu.plan._routes import DASK, IPC
 from graphmgpu.runtime._memfd import InMemory
 from graphmgpu.runtime._process import device
+from graphmgpu.runtime._recording import peer_copy
 from graphmgpu.runtime._shared import try_sharing
 from graphmgpu.runtime._tasks import store_tile
 
@@ -48,7 +49,8 @@ def pack(value: Tile, route: str, spilled: bool) -> tuple[object, object]:
             tile = own.port.finished(tile)
             return Parcel(own.backend.export(tile), *form), tile
         if shared := try_sharing(tile.shape, tile.dtype):
-            store_tile(tile, shared.array(), ())
+            with peer_copy("tiles out", by_host=not is_cupy(tile)):
+                store_tile(tile, shared.array(), ())
             return Parcel(shared.mapped, *form), shared
     return (device(needs_cuda=True).port.receive(value) if spilled else value), None
 
@@ -57,12 +59,14 @@ def unpack(sent: object, closers: list[Callable[[], None]]) -> Tile:
     """This worker's own copy. The sender's memory is in use until `closers` have been called."""
     if not isinstance(sent, Parcel):
         return sent
-    if isinstance(sent.place, Exported):
-        tile, let_go = device(needs_cuda=True).port.read_peer(sent.place, sent.shape, sent.dtype)
-        closers.append(let_go)
-    elif sent.on_device:
-        tile = device(needs_cuda=True).port.receive(sent.place[...])
-    else:
-        tile = np.empty(sent.shape, sent.dtype)
-        _host.copy(tile, sent.place[...])
+    with peer_copy("tiles in", by_host=not sent.on_device):
+        if isinstance(sent.place, Exported):
+            port = device(needs_cuda=True).port
+            tile, let_go = port.read_peer(sent.place, sent.shape, sent.dtype)
+            closers.append(let_go)
+        elif sent.on_device:
+            tile = device(needs_cuda=True).port.receive(sent.place[...])
+        else:
+            tile = np.empty(sent.shape, sent.dtype)
+            _host.copy(tile, sent.place[...])
     return tile.T if sent.transposed else tile

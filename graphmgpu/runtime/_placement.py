@@ -15,13 +15,14 @@ from weakref import WeakSet
 
 import dask.array as da
 import numpy as np
-from dask._task_spec import List, Task, TaskRef
+from dask._task_spec import DataNode, List, Task, TaskRef, convert_legacy_graph
 from dask.blockwise import Blockwise
 from dask.typing import Key
 from dask.utils import funcname
-from distributed import Scheduler, SchedulerPlugin
+from distributed import Future, Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState
 
+from graphmgpu.runtime._recording import running_key
 from graphmgpu.runtime._shared import Holder
 
 __all__ = ["List", "Task", "TaskRef"]  # for the other modules, beside what is defined here
@@ -59,6 +60,13 @@ class PlacedTask(Task):
     def block_fusion(self) -> bool:
         return True
 
+    def __call__(self, values: Any = ()) -> Any:
+        token = running_key.set(self.key)
+        try:
+            return super().__call__(values)
+        finally:
+            running_key.reset(token)
+
 
 def place_of(task: object) -> Placed | None:
     return task.func if isinstance(task, Task) and isinstance(task.func, Placed) else None
@@ -76,6 +84,21 @@ def transpose_of(array: da.Array) -> str | None:
         if indices is not None and tuple(indices)[::-1] == tuple(layer.output_indices):
             return str(name)
     return None
+
+
+def layers_in_order(array: da.Array) -> list[tuple[str, Any]]:
+    """Each after those that it reads."""
+    return [(name, array.dask.layers[name]) for name in array.dask._toposort_layers()]
+
+
+def as_sent(graph: dict[Key, Any], outputs: list[Key]) -> tuple[dict[Key, Any], set[Key]]:
+    """The tasks that dask would run for some keys, and the keys of the data that they read."""
+    futures = {
+        key: DataNode(key, None) for key, value in graph.items() if isinstance(value, Future)
+    }
+    nodes = convert_legacy_graph(dict(da.optimize(graph | futures, outputs)))
+    data = {key for key, node in nodes.items() if isinstance(node, DataNode)}
+    return {key: node for key, node in nodes.items() if key not in data}, data
 
 
 class Placement(SchedulerPlugin):

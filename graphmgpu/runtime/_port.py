@@ -1,9 +1,13 @@
 """Whole tiles entering and leaving a device outside any job. Each call waits for its copy."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from threading import Lock
 
-from graphmgpu.backends._base import Backend, DType, Event, Exported, HostArray, Tile
+import numpy as np
+
+from graphmgpu.backends._base import Backend, DType, Event, Exported, HostArray, Stream, Tile
+from graphmgpu.runtime._recording import Clock, for_peer, note, recorders
 
 
 class Port:
@@ -12,12 +16,27 @@ class Port:
         backend: Backend,
         allocate: Callable[[tuple[int, ...], DType], Tile],
         unfinished: Mapping[int, Event],
+        clock: Clock,
     ) -> None:
+        self._clock = clock
         self._backend = backend
         self._allocate = allocate
         self._unfinished = unfinished
         self._inbound, self._outbound = backend.stream("copy"), backend.stream("copy")
         self._outbound_turn = Lock()
+
+    @contextmanager
+    def _copying(self, inbound: bool, size: int) -> Iterator[Stream]:
+        """The stream for one copy, which is over when the block ends."""
+        stream = self._inbound if inbound else self._outbound
+        start = stream.record() if recorders else None
+        yield stream
+        (stop := stream.record()).wait()
+        if start is not None:
+            name, way = ("tiles in", "upload") if inbound else ("tiles out", "download")
+            counts = {} if for_peer.get() else {f"{way}ed": size}
+            span = self._clock.span(start, stop, name, "peer" if for_peer.get() else way, "tile")
+            note([span], None, **counts)
 
     def making(self, tile: Tile) -> Event | None:
         """The end of the job that is still making a tile."""
@@ -31,16 +50,16 @@ class Port:
         self._backend.join_caller()
         if event := self.making(tile):
             event.wait()
-        with self._outbound_turn:
-            self._outbound.download(tile, target)
+        with self._outbound_turn, self._copying(False, tile.nbytes) as stream:
+            stream.download(tile, target)
 
     def receive(self, array: HostArray) -> Tile:
         """A finished copy of a host array, in the pool."""
         if array.flags.f_contiguous and not array.flags.c_contiguous:
             return self.receive(array.T).T
         tile = self._allocate(array.shape, array.dtype)
-        self._inbound.copy(tile, array)
-        self._inbound.record().wait()
+        with self._copying(True, tile.nbytes * isinstance(array, np.ndarray)) as stream:
+            stream.copy(tile, array)
         return tile
 
     def finished(self, tile: Tile) -> Tile:
@@ -59,6 +78,6 @@ class Port:
     ) -> tuple[Tile, Callable[[], None]]:
         """A finished copy of another process's tile, and the call that lets go of the original."""
         tile = self._allocate(shape, dtype)
-        let_go = self._backend.queue_import(self._inbound, tile, source)
-        self._inbound.record().wait()
+        with self._copying(True, tile.nbytes) as stream:
+            let_go = self._backend.queue_import(stream, tile, source)
         return tile, let_go

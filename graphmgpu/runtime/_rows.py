@@ -9,6 +9,7 @@ import numpy as np
 from graphmgpu.backends._base import DType, Tile
 from graphmgpu.backends._sparse._base import Rows
 from graphmgpu.backends._sparse._kernels import multiply
+from graphmgpu.plan._work import Effort
 from graphmgpu.runtime._job import Job
 from graphmgpu.runtime._outlet import Form, Outlet
 from graphmgpu.runtime._process import device, turns
@@ -57,7 +58,7 @@ def put_rows(form: Form, picks: Bundle, which: Sequence[Hashable], *blocks: Tile
         return Outlet(job, tile, *form).close()
 
 
-def multiply_rows(a: Bundle, width: int, form: Form, *blocks: Window) -> Tile:
+def multiply_rows(form: Form, effort: Effort, a: Bundle, width: int, *blocks: Window) -> Tile:
     """A block of sparse rows, as CSR arrays, times the blocks of b that it reaches."""
     own = device(form.on_device)
     with held_still(*a.arrays.values()) as arrays, own.job(turns()) as job:
@@ -68,7 +69,7 @@ def multiply_rows(a: Bundle, width: int, form: Form, *blocks: Window) -> Tile:
             b = _copy(job, Mosaic.stacked([block.open() for block in blocks]), c.dtype)
             with job.computing() as compute:
                 compute.call(multiply, own.backend.asynchronous, rows, b, c)
-            job.flops += len(host.values) * width * (8 if c.dtype.kind == "c" else 2)
+            job.flops += effort.flops
         elif c.size:
             with job.computing() as compute:
                 compute.combine(c, 0)

@@ -1,9 +1,11 @@
 """Where a graph that is built now will run: the current cluster, or this process."""
 
+import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import dask
@@ -82,6 +84,32 @@ def site_of(client: Client | None) -> Site:
         if changes == survey.changes:
             survey.site = site
     return site
+
+
+class Member(NamedTuple):
+    name: str
+    host: str
+    model: str
+    gpu: str | None  # its UUID
+    budget: int
+
+
+def members(client: Client | None, caller: str) -> dict[str, Member]:
+    """The workers by address, in the order of their ranks; or this process."""
+    if client is not None and client.asynchronous:
+        raise RuntimeError(f"{caller} waits for the workers; call it with a synchronous client")
+    budget = site_of(client).machine.budget
+    if client is None:
+        gpu, host = own_gpu(), socket.gethostname()
+        model = gpu.name if gpu else _speed.processor()
+        return {"": Member("this process", host, model, gpu.uuid if gpu else None, budget)}
+    probe = _probe.Probe()
+    reports = client.run(report, probe.challenge(), on_error="ignore")
+    ranks = [address for address in client.run_on_scheduler(seating) if address in reports]
+    ordered = {address: reports[address] for address in (*ranks, *reports)}
+    return {
+        at: Member(r.name, r.host, r.model, r.gpu, r.machine.budget) for at, r in ordered.items()
+    }
 
 
 def prepare(client: Client, setup: WorkerSetup) -> None:

@@ -12,6 +12,7 @@ from graphmgpu.algorithms._operand import Operand, private
 from graphmgpu.backends._base import DType
 from graphmgpu.backends._sparse._base import Rows
 from graphmgpu.plan._sparse_product import SparseProductPlan, plan_sparse_product
+from graphmgpu.plan._work import Effort
 from graphmgpu.runtime._outlet import Form
 from graphmgpu.runtime._rows import Bundle, multiply_rows
 from graphmgpu.runtime._site import Site
@@ -58,7 +59,10 @@ def _product(
         for j, (left, right) in enumerate(pairwise(plan.columns)):
             form = Form(graph.shapes((i, j))[1], dtype, on_device, graph.sink_of((i, j)))
             panel = [b_block((k, j), owner) for k in reach if left < right]
-            graph.add(
-                graph.tile_key((i, j)), owner, multiply_rows, rows, right - left, form, *panel
+            effort = Effort.of_sparse(
+                arrays[2].shape[0], right - left, arrays[2].dtype, plan.working_bytes
             )
+            effort = effort._replace(upload=sum(x.shape[0] * x.dtype.itemsize for x in arrays))
+            arguments = form, effort, rows, right - left
+            graph.add(graph.tile_key((i, j)), owner, multiply_rows, *arguments, *panel)
     return graph.array(dtype, on_device)

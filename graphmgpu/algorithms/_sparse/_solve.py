@@ -84,7 +84,10 @@ class _Sweep:
                 key, axes = graph.key("part", part, block), (0, 1)
                 form = Form(graph.shapes((part, block))[0], problem.dtype, spread.plan.machine.cuda)
             rows = own_rows(spread.partition, part, spread.lower)
-            arguments = spread.values(graph, part, owner), problem.conjugate, rows, form
+            effort = spread.plan.effort(
+                part, graph.shapes((part, block))[0][1], problem.dtype, spread.kept
+            )
+            arguments = form, effort, spread.values(graph, part, owner), problem.conjugate, rows
             blocks = halo + own if spread.lower else own + halo
             x = graph.add(key, owner, solve_part, *arguments, *blocks, turn=self._turn(step, block))
             solved[part] = Task(None, Window, Recipe.whole(form.shape, axes), x)

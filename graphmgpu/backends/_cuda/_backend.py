@@ -6,8 +6,8 @@ that dask runs on that tile will wait for them.
 """
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise, product, starmap
 from threading import Lock
@@ -15,6 +15,7 @@ from typing import Any
 
 import cupy
 import numpy as np
+from cupy.cuda import nvtx
 
 from graphmgpu.backends._base import Backend, DType, Exported, HostArray, Role, Scalar, Tile
 from graphmgpu.backends._cuda import _direct, _kernels, _memory, _peer, _transfer
@@ -80,7 +81,7 @@ class CudaStream:
         return _direct.try_copy(self._raw, source, target, upward=False)
 
     def call(self, function: Callable[..., Any], *arguments: Tile) -> Any:
-        with self._raw:
+        with self._raw, _memory.watched():
             return function(*arguments)
 
     def combine(self, target: Tile, scale: Scalar, addend: Tile | None = None) -> None:
@@ -165,6 +166,20 @@ class CudaBackend(Backend):
 
     def require_room(self, size: int) -> None:
         _memory.require_room(size)
+
+    def used_bytes(self) -> int:
+        return _memory.used_bytes()
+
+    @contextmanager
+    def named(self, name: str) -> Iterator[None]:
+        if not nvtx.available:
+            yield
+            return
+        nvtx.RangePush(name)
+        try:
+            yield
+        finally:
+            nvtx.RangePop()
 
     def join_caller(self) -> bool:
         current = cupy.cuda.get_current_stream()

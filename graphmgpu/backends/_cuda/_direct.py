@@ -1,10 +1,12 @@
 """Copies that the device makes by itself, to and from host memory that we may pin."""
 
+import time
 from threading import Lock
 from typing import Any
 
 from cupy.cuda import runtime
 
+from graphmgpu.backends import _watchers
 from graphmgpu.backends._base import HostArray, Tile
 from graphmgpu.backends._chores import chores
 from graphmgpu.backends._host import Region, region_of
@@ -65,6 +67,7 @@ def pin(region: Region, offset: int) -> bool:
             return True
         if _pinned_bytes + size >= _ceiling:
             return False
+        start = time.monotonic()
         try:
             runtime.hostRegister(region.address + offset, size, _PORTABLE)
         except runtime.CUDARuntimeError as error:
@@ -80,6 +83,7 @@ def pin(region: Region, offset: int) -> bool:
         region.unpin = _unpin
         region.pinned.add(offset)
     region.after_pinning(offset, size)
+    _watchers.allocated(start, time.monotonic(), on_device=False)
     return True
 
 

@@ -4,12 +4,15 @@ CuPy keeps an arena for each stream. Our buffers come back only when their work 
 stream may use any arena.
 """
 
+import time
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from math import prod
 from typing import Any
 
 import cupy
 
+from graphmgpu.backends import _watchers
 from graphmgpu.backends._base import DType, Tile
 
 _SMALL = 256  # a buffer is small if so many fit the limit
@@ -30,8 +33,29 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Tile:
     pooled = getattr(cupy.cuda.get_allocator(), "__self__", None) is cupy.get_default_memory_pool()
     size = prod(shape) * dtype.itemsize
     large = pooled and _limit is not None and size * _SMALL > _limit
-    with _arena((size - 1).bit_length()) if large else cupy.cuda.Stream.null:
+    with _arena((size - 1).bit_length()) if large else cupy.cuda.Stream.null, watched():
         return cupy.empty(shape, dtype)
+
+
+class _Reporter(cupy.cuda.MemoryHook):  # type: ignore[misc]
+    name = "graphmgpu"
+
+    def alloc_preprocess(self, **_: int) -> None:
+        self._start = time.monotonic()
+
+    def alloc_postprocess(self, **_: int) -> None:
+        _watchers.allocated(self._start, time.monotonic(), on_device=True)
+
+    def malloc_postprocess(self, **_: int) -> None:
+        _watchers.in_use(used_bytes())
+
+
+def watched() -> AbstractContextManager[Any]:
+    """Reports this thread's allocations meanwhile, if anyone listens."""
+    if _watchers.watchers and _Reporter.name not in cupy.cuda.memory_hook.get_memory_hooks():
+        reporter: AbstractContextManager[Any] = _Reporter()
+        return reporter
+    return nullcontext()
 
 
 def require_room(size: int) -> None:

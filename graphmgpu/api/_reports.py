@@ -1,0 +1,75 @@
+"""What the devices did, and what a job will cost."""
+
+import dask.array as da
+from distributed import Client
+
+from graphmgpu.api import _checks as check
+from graphmgpu.cluster._cluster import Cluster
+from graphmgpu.cluster._description import described
+from graphmgpu.cluster._reading import Config
+from graphmgpu.report._explanation import Explanation, on_cluster, on_described
+from graphmgpu.report._profile import Profile
+from graphmgpu.runtime._site import current_client
+
+
+def profile() -> Profile:
+    """Record what the workers of the current cluster do during a ``with`` block.
+
+    Times come from CUDA events on the streams that do the work, or from a monotonic clock on CPU
+    workers. With no cluster, the one device is this process's.
+
+    Returns
+    -------
+    Profile
+        After the block it prints as a table, whose last line is ``diagnosis``. ``devices`` has a
+        record for each worker, with ``name``, ``device``, ``compute_seconds``, ``upload_seconds``,
+        ``download_seconds``, ``peer_seconds``, ``idle_seconds``, ``flops``, ``bytes_uploaded``,
+        ``bytes_downloaded``, ``bytes_from_peers``, ``peak_bytes`` and ``allocations``.
+        ``save(path)`` writes a trace for Perfetto, and ``plot(path)`` draws the timeline.
+
+    Examples
+    --------
+    >>> with gm.profile() as p:
+    ...     c = gm.to_numpy(gm.matmul(a, b))
+    >>> print(p)
+    """
+    return Profile()
+
+
+def explain(x: da.Array, cluster: Config | Cluster | Client = None) -> Explanation:
+    """Predict what computing `x` costs, without running any of it.
+
+    Parameters
+    ----------
+    x : dask.array.Array
+        One with NumPy tiles is explained as ``to_numpy(x)``, and one with CuPy tiles as
+        ``x.persist()``.
+    cluster : path, mapping, Cluster or Client, optional
+        A YAML file or a mapping describes a machine, for which the operations are planned anew.
+        By default it is the current cluster, whose rates are measured at the first call.
+
+    Returns
+    -------
+    Explanation
+        It prints as a table, and has ``tasks``, ``flops``, ``peak_bytes`` (an upper bound, on the
+        fullest device), ``bytes_moved``, ``seconds``, ``efficiency`` and ``bottleneck``, which is
+        "compute", "bus", "peer", "network" or "scheduler". ``devices`` and ``links`` break the
+        memory and the bytes down, and ``notes`` says what was left out.
+
+    Raises
+    ------
+    ConfigError
+        For a description that cannot be used.
+    MemoryError
+        If the job does not fit the described machine.
+    """
+    if not isinstance(x, da.Array):
+        raise TypeError(
+            f"x must be a lazy dask array, such as gm.matmul(a, b); got {type(x).__name__}"
+        )
+    check.array_of_any_dtype(x, "x")
+    if isinstance(cluster, Cluster):
+        return on_cluster(x, cluster.client)
+    if cluster is None or isinstance(cluster, Client):
+        return on_cluster(x, cluster or current_client())
+    return on_described(x, described(cluster))

@@ -1,0 +1,105 @@
+"""A cluster that is only described: its settings, and how fast its hardware is."""
+
+import re
+from typing import Annotated
+
+from dask.utils import parse_bytes
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from graphmgpu.backends._discovery import Gpu
+from graphmgpu.cluster._reading import Config, read_values
+from graphmgpu.cluster._roster import cpu_roster, gpu_roster
+from graphmgpu.cluster._settings import ConfigError, Section, Settings, not_a_flag, validate
+from graphmgpu.plan._hardware import Hardware, Rates, Scheduling, Seat
+from graphmgpu.plan._machine import GPU_LANES, Machine
+
+_MOST_WORKERS = 4096
+
+
+def _quantity(unit: str, example: str) -> PlainValidator:
+    def parse(value: object) -> float:
+        pattern = rf"(\d+\.?\d*(?:e[+-]?\d+)?)\s*(|k|[kmgtp]i?)(?:{unit})"
+        if found := re.fullmatch(pattern, str(value).strip(), re.IGNORECASE):
+            # Gb/s are bits, and reading them as bytes would be wrong by a factor of eight.
+            bits = str(value).strip().endswith(("b/s", "bps")) and not str(value).islower()
+            number = float(found[1]) * parse_bytes(f"1{found[2]}B") / (8 if bits else 1)
+            if 0 < number < float("inf"):
+                return number
+        raise ValueError(f"write a number with its unit, such as '{example}', not {value!r}")
+
+    return PlainValidator(parse)
+
+
+_Size = Annotated[float | None, _quantity("B", "80 GB")]
+_Flops = Annotated[float | None, _quantity("FLOP/s|FLOPS", "52 TFLOP/s")]
+_Bandwidth = Annotated[float | None, _quantity("B/s|Bps", "50 GB/s")]
+_Count = Annotated[int, Field(ge=1, le=_MOST_WORKERS), BeforeValidator(not_a_flag)]
+
+
+class _Hardware(Section):
+    hosts: _Count = 1
+    host_memory: _Size = None
+    device_memory: _Size = None
+    float64: _Flops = None
+    float32: _Flops = None
+    memory_rate: _Bandwidth = None
+    bus: _Bandwidth = None
+    peer: _Bandwidth = None
+    network: _Bandwidth = None
+    scheduler: Annotated[float | None, _quantity("tasks/s|/s", "1500 tasks/s")] = None
+
+
+class _Description(Settings):
+    hardware: _Hardware = _Hardware()
+
+
+#: For keys that are left out: an H100 on PCIe 5 with no peer access, and a core of a server.
+_GPU_RATES, _CPU_RATES = Rates(52e12, 52e12, 2.5e12, 50e9), Rates(40e9, 80e9, 10e9, 5e9)
+_GPU_MEMORY, _HOST_MEMORY_EACH, _NETWORK = 80 * 2**30, 128 * 2**30, 1e9
+
+
+def described(config: Config) -> Hardware:
+    values, origin = read_values(config)
+    settings = validate(values, origin, _Description)
+    given, cuda = settings.hardware, settings.backend != "cpu"
+    each = len(settings.devices or ())  # GPUs of a host
+    workers = settings.workers or given.hosts * (each or 1)
+    if workers % given.hosts or workers > _MOST_WORKERS:
+        raise ConfigError(
+            f"{origin}: workers counts those of all hosts; make it a multiple of "
+            f"hardware.hosts, {given.hosts}, and at most {_MOST_WORKERS}"
+        )
+    per_host = workers // given.hosts
+    one_host = settings.model_copy(update={"workers": per_host})
+    host_memory = int(given.host_memory or per_host * _HOST_MEMORY_EACH)
+    memory = int(given.device_memory or _GPU_MEMORY)
+    gpus = [Gpu(str(at), str(at), "described", memory) for at in range(each or per_host)]
+    try:
+        roster = (
+            gpu_roster(one_host, host_memory, gpus)
+            if cuda
+            else cpu_roster(one_host, host_memory, 1)
+        )
+    except ConfigError as error:
+        raise ConfigError(f"{origin}: {error}") from None
+
+    stated = given.float64, given.float32, given.memory_rate, given.bus
+    usual = _GPU_RATES if cuda else _CPU_RATES
+    rates = Rates(*(own or default for own, default in zip(stated, usual, strict=True)))
+    processors = len(gpus) if cuda else per_host
+    seats = tuple(
+        Seat(
+            str(rank),
+            rank // per_host,
+            rank // per_host * processors + rank % per_host % processors,
+            rates,
+        )
+        for rank in range(workers)
+    )
+    budgets = tuple(seat.budget for seat in roster) * given.hosts
+    lanes = GPU_LANES if cuda else 1
+    machine = Machine(workers, cuda, min(budgets), roster[0].host_limit, lanes, budgets, (), cuda)
+    # Without peer access, a tile goes down one bus and then up another.
+    peer = (settings.peer_access and given.peer) or rates.bus / 2
+    scheduling = Scheduling(1 / given.scheduler) if given.scheduler else Scheduling()
+    return Hardware(machine, seats, peer, given.network or _NETWORK, scheduling)

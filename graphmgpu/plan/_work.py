@@ -1,0 +1,69 @@
+"""A task as the cost model sees it, and the memory that a graph of them can take."""
+
+import heapq
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_ROUNDING = 512  # bytes, to which the pool rounds each buffer up
+
+
+class Effort(NamedTuple):
+    """What an algorithm knows of a task's kernels, where the task's arguments do not show it."""
+
+    flops: int
+    touched: int  # bytes of device memory that they read and write
+    scratch: int  # bytes that they need beside the result
+    upload: int = 0  # bytes of the sparse matrix itself
+
+    @classmethod
+    def of_sparse(cls, entries: int, width: int, dtype: "np.dtype[Any]", scratch: int) -> "Effort":
+        flops = entries * width * (8 if dtype.kind == "c" else 2)
+        return cls(flops, entries * (4 + (1 + width) * dtype.itemsize), scratch)
+
+
+@dataclass(slots=True)
+class Work:
+    rank: int
+    inputs: Sequence[Hashable] = ()
+    size: int = 0  # bytes of its result that a worker stores
+    itemsize: int = 0
+    on_device: bool = False
+    #: Results with one name take each other's place, so that memory holds one of them at a time.
+    name: Hashable = None
+    priority: float = 0  # the lowest runs first
+    ready: bool = False  # the result exists already
+    spilled: bool = False
+    passes_on: bool = False  # its result is its input
+    free: bool = False  # it only stands for the difference between two plans
+
+    is_job: bool = False  # it takes a lane of the device
+    flops: int = 0
+    kernel_seconds: float = 0
+    launches: int = 0
+    buffers: int = 0  # bytes while it runs, without a result that stays
+    upload: int = 0
+    head: int = 0  # the part of the upload that comes before its first kernel
+    download: int = 0
+    early: float = 0  # the part of its kernels' time during which the download can run
+    tail: float = 1  # the part of the download that comes after its last kernel
+    #: Groups of inputs, with the bytes that it reads of each and uploads if that one is spilled.
+    reads: Sequence[Sequence[tuple[Hashable, int]]] = ()
+
+
+def peak_bound(graph: Mapping[Hashable, Work], rank: int, lanes: int, cuda: bool) -> int:
+    """The most that a graph adds to a worker's device memory, in whatever order its tasks run."""
+    own = [work for work in graph.values() if work.rank == rank and not (work.ready or work.free)]
+    running = sum(heapq.nlargest(lanes, (work.buffers for work in own)))
+    if not cuda:
+        return running
+    stored: dict[Hashable, int] = {}
+    for work in own:
+        if work.on_device and not work.passes_on:
+            stored[work.name] = max(work.size, stored.get(work.name, 0))
+    for key in {key for work in own for key in work.inputs}:
+        if (source := graph[key]).rank != rank and source.on_device:
+            stored["fetched", key] = source.size
+    return running + sum(stored.values()) + _ROUNDING * (len(stored) + 8 * lanes)

@@ -1,0 +1,220 @@
+"""What each kind of our tasks computes, copies and allocates, read from its arguments."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil, prod
+from typing import Any, NamedTuple
+
+from graphmgpu.backends._base import DType, accumulator_dtype
+from graphmgpu.plan._hardware import Hardware
+from graphmgpu.plan._work import Effort, Work
+from graphmgpu.runtime import _batches, _factors, _replicas, _rows, _tasks
+from graphmgpu.runtime._accumulator import Arithmetic
+from graphmgpu.runtime._outlet import Form
+from graphmgpu.runtime._placement import Task, TaskRef
+from graphmgpu.runtime._window import Window
+
+_SUBSTITUTION_ROW = 0.15e-6  # seconds for which each row of a diagonal block waits for the last
+_KERNEL_GAP = 10e-6
+_SPARSE_SHARE = 0.3  # of the memory's rate, which a sparse kernel reaches
+
+
+class _Read(NamedTuple):
+    """One window, or several of a panel."""
+
+    shape: tuple[int, ...]  # of the first
+    rows: int  # of all, added up
+    count: int  # type: ignore[assignment]
+    entries: int
+    from_host: int  # entries
+    tiles: Sequence[tuple[Hashable, int]]  # on devices, with the bytes read of each
+
+
+@dataclass
+class Costs:
+    """`graph` has the inputs of each task that is asked about."""
+
+    hardware: Hardware
+    graph: Mapping[Hashable, Work]
+
+    def __post_init__(self) -> None:
+        self._cuda = self.hardware.machine.cuda
+        self._panels: dict[int, _Read] = {}  # tasks share them
+        #: Remarks on what could be predicted only roughly, or not at all.
+        self.caveats: dict[str, None] = {}
+        self._kinds: dict[Callable[..., Any], Callable[..., None]] = {
+            _tasks.build_tile: self._build_tile,
+            _tasks.place_tile: self._place_tile,
+            _tasks.constant: self._constant,
+            _replicas.hold: self._hold,
+            _batches.run_batches: self._batches,
+            _factors.solve_part: self._sparse,
+            _rows.multiply_rows: self._sparse,
+            _rows.put_rows: self._result,
+        }
+
+    def fill(self, work: Work, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        if kind := self._kinds.get(function):
+            kind(work, *arguments)
+
+    def _window(self, window: Task) -> _Read:
+        recipe, *arrays = window.args
+        shape = tuple(1 if axis is None else recipe.shape[axis] for axis in recipe.axes)
+        from_host, tiles = 0, []
+        for (_, box), array in zip(recipe.parts, arrays, strict=True):
+            entries = prod(span.stop - span.start for span in box)
+            source = self.graph[array.key] if isinstance(array, TaskRef) else None
+            if source and source.on_device:
+                tiles.append((array.key, entries * source.itemsize))
+            elif self._cuda:
+                from_host += entries
+        return _Read(shape, shape[-2] if len(shape) > 1 else 1, 1, prod(shape), from_host, tiles)
+
+    def _panel(self, windows: Task) -> _Read:
+        if id(windows) not in self._panels:
+            reads = [self._window(window) for window in windows.args]
+            totals = (sum(read[field] for read in reads) for field in range(1, 5))  # type: ignore[misc]
+            tiles = [tile for read in reads for tile in read.tiles]
+            self._panels[id(windows)] = _Read(reads[0].shape if reads else (), *totals, tiles)  # type: ignore[call-arg, arg-type]
+        return self._panels[id(windows)]
+
+    def _outlet(self, work: Work, form: Form, buffer: int) -> None:
+        """`buffer` is the bytes in which the result is made."""
+        work.is_job, work.itemsize = True, form.dtype.itemsize
+        work.on_device = self._cuda and form.on_device and form.sink is None
+        work.size = 0 if form.sink else prod(form.shape) * form.dtype.itemsize
+        if form.sink or (self._cuda and not form.on_device):
+            work.download = buffer
+        if not self._cuda:
+            work.buffers += buffer + (work.size if work.size != buffer else 0)
+        elif not work.on_device or work.size != buffer:
+            work.buffers += buffer
+
+    def _kernels(self, work: Work, dtype: DType, touched: float, count: int) -> None:
+        rates = self.hardware.seats[work.rank].rates
+        if dtype.char not in "fdFD":
+            self.caveats["float16 and integers are timed at the rate of float32."] = None
+        rate = rates.double if dtype.char in "dD" else rates.single
+        work.kernel_seconds += max(work.flops / rate, touched / rates.memory) + count * _KERNEL_GAP
+        work.launches += count
+
+    def _build_tile(
+        self,
+        work: Work,
+        how: Arithmetic,
+        shape: tuple[int, ...],
+        final_shape: tuple[int, ...] | None,
+        sink: Any,
+        seed: Task | None,
+        sums: Any,
+        _diagonals: object,
+        _zeros: object,
+        *stages: Task,
+    ) -> None:
+        wide, staging, (*stack, height, width) = accumulator_dtype(how.dtype), how.staging, shape
+        item = how.dtype.itemsize if self._cuda else wide.itemsize  # of the operands
+        size, across = prod(shape) * wide.itemsize, prod(stack) * width
+        if final_shape is None:
+            self._outlet(work, Form(shape, wide, on_device=True), size)
+        else:
+            self._outlet(work, Form(final_shape, how.dtype, how.on_device, sink), size)
+
+        sum_keys = [ref.key for ref in getattr(sums, "args", ())]
+        reads: list[Sequence[tuple[Hashable, int]]] = [[(key, size) for key in sum_keys]]
+        touched, kernels, depth, tallest = 3.0 * size * len(sum_keys), len(sum_keys), 0, 0
+        if seed is not None:
+            read = self._window(seed)
+            reads.append(read.tiles)
+            work.upload += size * read.from_host // max(1, read.entries)
+            work.head += work.upload // (len(stages) if staging.streamed else 1)
+        rows_solved = 0
+        for stage in stages:
+            rows, lefts, rights, *triangle = stage.args
+            tall, left = rows.stop - rows.start, self._panel(lefts)
+            inner, tallest = left.entries // max(1, prod(left.shape[:-1])), max(tallest, tall)
+            both = [left, self._panel(rights)] if isinstance(rights, Task) else [left]
+            work.flops += 2 * tall * across * inner
+            work.upload += item * sum(read.from_host for read in both)
+            reads += [read.tiles for read in both]
+            staged = any(read.from_host for read in both)
+            steps = (
+                ceil(inner / staging.depth) * ceil(tall / staging.reach) if staged else left.count
+            )
+            touched += item * (
+                left.entries + inner * across
+            ) + 2 * steps * wide.itemsize * across * min(tall, staging.reach)
+            kernels, depth = kernels + steps, depth + inner
+            if triangle:
+                read = self._window(triangle[0])
+                # Only the panels of the named triangle are copied.
+                panels = divmod(tall, staging.depth)
+                copied = (tall**2 + panels[0] * staging.depth**2 + panels[1] ** 2) // 2
+                work.upload += item * copied * read.from_host // max(1, read.entries)
+                reads.append(read.tiles)
+                work.flops += tall**2 * width
+                touched, rows_solved = touched + item * copied, rows_solved + tall
+        if not prod(shape):
+            work.upload = 0
+        work.flops *= 4 if wide.kind == "c" else 1
+        self._kernels(work, how.dtype, touched, kernels)
+        work.kernel_seconds += rows_solved * _SUBSTITUTION_ROW
+        reach = min(tallest, staging.reach)
+        panels_bytes = prod(stack) * staging.depth * item
+        work.buffers += panels_bytes * (
+            staging.left_buffers * reach + staging.right_buffers * width
+        )
+        work.buffers += height * item * self._cuda  # the diagonal, as it is searched
+        work.reads, work.head = reads, work.head + panels_bytes * (reach + width)
+        if staging.streamed:
+            work.tail = reach / max(1, height)
+            work.early = 0.9 if len(stages) > 1 else min(1, staging.depth / max(1, depth))
+
+    def _place_tile(
+        self,
+        work: Work,
+        cuda: bool,
+        dtype: DType,
+        shape: tuple[int, ...],
+        block: Task,
+        is_chunk: bool,
+    ) -> None:
+        read = self._window(block)
+        self._outlet(work, Form(shape, dtype, cuda), prod(shape) * dtype.itemsize)
+        work.upload, work.reads = read.from_host * dtype.itemsize, [read.tiles]
+
+    def _constant(self, work: Work, tile: Any) -> None:
+        work.size = getattr(tile, "nbytes", 0)
+
+    def _hold(self, work: Work, tile: TaskRef, *_: object) -> None:
+        source = self.graph[tile.key]
+        work.size, work.itemsize, work.on_device = source.size, source.itemsize, source.on_device
+        work.passes_on = True
+
+    def _batches(self, work: Work, how: _batches.Batching, rows: Task, sink: Any) -> None:
+        self.caveats["The time of map_batches's function is not known, and is left out."] = None
+        read, (out_shape, dtype) = self._window(rows), how.out
+        count, row = read.shape[0], prod(read.shape[1:]) * how.in_dtype.itemsize
+        out = prod(out_shape) * dtype.itemsize
+        self._outlet(work, Form((count, *out_shape), dtype, how.on_device, sink), count * out)
+        scratch = sum(prod(shape) * kind.itemsize for shape, kind in how.scratch)
+        # As much again is left for the function's own arrays.
+        work.buffers += min(count, how.batch) * (
+            2 * row + scratch + self._cuda * (2 * row + scratch + out)
+        )
+        work.upload, work.reads = read.from_host * how.in_dtype.itemsize, [read.tiles]
+        work.tail = min(1, how.batch / max(1, count))
+
+    def _result(self, work: Work, form: Form, *_: object) -> None:
+        size = prod(form.shape) * form.dtype.itemsize
+        self._outlet(work, form, size)
+        work.buffers += 2 * size
+
+    def _sparse(self, work: Work, form: Form, effort: Effort, *others: Any) -> None:
+        self.caveats["Sparse kernels are timed by their bytes alone, which is rough."] = None
+        windows = [self._window(at) for at in others if getattr(at, "func", None) is Window]
+        self._outlet(work, form, prod(form.shape) * form.dtype.itemsize)
+        work.flops, work.buffers = effort.flops, work.buffers + effort.scratch
+        work.upload = self._cuda * effort.upload
+        work.upload += sum(read.from_host for read in windows) * form.dtype.itemsize
+        work.head, work.reads = work.upload, [read.tiles for read in windows]
+        self._kernels(work, form.dtype, effort.touched / _SPARSE_SHARE, 1)

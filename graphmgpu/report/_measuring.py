@@ -1,0 +1,70 @@
+"""The hardware of the current cluster, or of this process, by measurement."""
+
+from collections.abc import Collection
+from weakref import WeakKeyDictionary
+
+from dask.typing import Key
+from distributed import Client
+
+from graphmgpu.plan._hardware import THREADS, Hardware, Scheduling, Seat
+from graphmgpu.plan._machine import route_sample_bytes
+from graphmgpu.report._works import Found
+from graphmgpu.runtime import _rates
+from graphmgpu.runtime._site import Site, members
+from graphmgpu.runtime._worker import time_route
+
+_known: WeakKeyDictionary[Client, tuple[list[str], Hardware]] = WeakKeyDictionary()
+
+
+def hardware_of(client: Client | None, site: Site) -> tuple[list[str], Hardware]:
+    """Also returns each rank's address. A cluster is timed again only if its workers change."""
+    workers = members(client, "explain()")
+    ranks = list(workers)
+    if client is None:
+        seat = Seat(workers[ranks[0]].name, 0, 0, _rates.measure())
+        return ranks, Hardware(site.machine, (seat,), 1, 1, THREADS, clustered=False)
+    if not ranks:
+        raise RuntimeError(
+            "the cluster has no workers; wait for them, or describe it with cluster="
+        )
+    if client not in _known or _known[client][0] != ranks:
+        hosts = list(dict.fromkeys(worker.host for worker in workers.values()))
+        processors = [worker.gpu or address for address, worker in workers.items()]
+        # One of each model stands for the others.
+        timed = {worker.model: address for address, worker in workers.items()}
+        rates = client.run(_rates.measure_in_worker, workers=list(timed.values()))
+        seats = tuple(
+            Seat(w.name, hosts.index(w.host), processors.index(own), rates[timed[w.model]])
+            for w, own in zip(workers.values(), processors, strict=True)
+        )
+
+        def link(near: bool) -> float:
+            sample, others = (
+                route_sample_bytes(site.machine),
+                zip(ranks[1:], seats[1:], strict=True),
+            )
+            for sender in (address for address, seat in others if (seat.host == 0) == near):
+                return float(client.run(time_route, sender, sample, workers=ranks[:1])[ranks[0]][2])
+            return 0
+
+        peer, network = link(near=True), link(near=False)
+        _known[client] = (
+            ranks,
+            Hardware(site.machine, seats, peer or network, network, Scheduling()),
+        )
+    return _known[client]
+
+
+def holdings(
+    client: Client | None, ranks: list[str], keys: Collection[Key]
+) -> tuple[list[_rates.Holding], dict[Key, Found]]:
+    """What each rank holds now, and where those of the keys that exist are."""
+    if client is None:
+        return [_rates.holding(())], {}
+    held = client.run(_rates.holding, list(keys), workers=ranks)
+    found = {
+        key: Found(rank, key in held[address].spilled)
+        for rank, address in enumerate(ranks)
+        for key in held[address].has
+    }
+    return [held[address] for address in ranks], found

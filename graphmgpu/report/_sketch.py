@@ -1,0 +1,129 @@
+"""The graph that computing an array would send, here or on another machine."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise, product
+from math import prod
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.core import flatten
+from dask.typing import Key
+
+from graphmgpu.algorithms._layer import Layer, rebuilder, sketching
+from graphmgpu.algorithms._operand import Chunked, Embedded, InPlace, Operand
+from graphmgpu.backends._base import DType, is_cupy
+from graphmgpu.plan._machine import Machine
+from graphmgpu.plan._tiling import Chunks
+from graphmgpu.runtime._placement import Task, TaskRef, layers_in_order
+from graphmgpu.runtime._shared import SHARE_FROM_BYTES
+from graphmgpu.runtime._site import Site
+
+
+class Nowhere:
+    """A host array that no task will ever read or write."""
+
+    def __getitem__(self, box: Any) -> Any:
+        raise RuntimeError("this graph was built to be explained, and cannot be computed")
+
+
+def regrouped(*_: object) -> None:
+    """A tile of the plan that was made here, from those of the plan for another machine."""
+
+
+@dataclass(frozen=True)
+class Tiles:
+    chunks: tuple[Chunks, ...]
+    dtype: DType
+    on_device: bool
+
+
+@dataclass
+class Sketch:
+    tasks: dict[Key, Any] = field(default_factory=dict)  # ours are in the order of their plans
+    outputs: list[Key] = field(default_factory=list)
+    #: By name, the arrays whose tiles' sizes are known.
+    arrays: dict[str, Tiles] = field(default_factory=dict)
+
+
+@contextmanager
+def only_sketching() -> Iterator[None]:
+    token = sketching.set(True)
+    try:
+        yield
+    finally:
+        sketching.reset(token)
+
+
+def sketch(x: da.Array, site: Site, plan_again: bool) -> Sketch:
+    """A result with NumPy tiles is planned as `to_numpy` would run it."""
+    written = not site.clustered or (site.shares_memory and x.nbytes >= SHARE_FROM_BYTES)
+    result, rebuilt = Sketch(), dict[str, da.Array]()
+    result.arrays[x.name] = Tiles(x.chunks, x.dtype, is_cupy(x._meta))
+    for name, layer in layers_in_order(x):
+        sink = {"sink": Nowhere()} if name == x.name and written and rebuilder(x) else {}
+        if isinstance(layer, Layer) and layer.call and (plan_again or sink):
+            arguments = layer.call.args
+            if plan_again:
+                arguments = tuple(_moved(argument, site, rebuilt) for argument in arguments)
+            if any(isinstance(each, Operand) and each.on_device for each in arguments):
+                sink = {}
+            with only_sketching():
+                rebuilt[name] = new = layer.call.func(*arguments, **sink)
+            if not all(_is_ours(x, reader) for reader in x.dask.dependents[name]):
+                result.tasks |= _bridges(name, layer.chunks, new)
+            layer = new.dask.layers[new.name]
+        if isinstance(layer, Layer):
+            for operand in layer.inputs:
+                assert isinstance(operand.data, Chunked)
+                tiles = Tiles(operand.data.chunks, operand.dtype, operand.on_device)
+                result.arrays[operand.data.name] = tiles
+        result.tasks.update(layer)
+    result.outputs = list(flatten(rebuilt.get(x.name, x).__dask_keys__()))
+    return result
+
+
+def _is_ours(x: da.Array, name: str) -> bool:
+    return isinstance(x.dask.layers[name], Layer)
+
+
+def _moved(argument: object, site: Site, rebuilt: dict[str, da.Array]) -> object:
+    """An argument of an operation, as it would be on the other machine."""
+    if isinstance(argument, Machine):
+        return site.machine
+    if isinstance(argument, Site) or hasattr(argument, "site"):
+        raise ValueError(
+            "a sparse operation is planned for the cluster that it was made on; "
+            "explain it there, with cluster=None"
+        )
+    if not isinstance(argument, Operand):
+        return argument
+    data = argument.data
+    if isinstance(data, Chunked) and (new := rebuilt.get(data.name)) is not None:
+        on_device = new.dask.layers[new.name].on_device
+        return replace(argument, data=Chunked(new.name, new.chunks, new), on_device=on_device)
+    large = prod(argument.stored_shape) * argument.dtype.itemsize >= SHARE_FROM_BYTES
+    return (
+        replace(argument, data=InPlace(Nowhere()))
+        if isinstance(data, Embedded) and large
+        else argument
+    )
+
+
+def _bridges(name: str, chunks: tuple[Chunks, ...], new: da.Array) -> dict[Key, Task]:
+    def overlaps(old: Chunks, present: Chunks) -> list[range]:
+        edges = list(accumulate(present, initial=0))
+        return [
+            range(bisect_right(edges, start) - 1, bisect_left(edges, stop))
+            for start, stop in pairwise(accumulate(old, initial=0))
+        ]
+
+    spans, bridges = list(map(overlaps, chunks, new.chunks)), {}
+    for index in np.ndindex(*map(len, chunks)):
+        parts = product(*(axis[at] for axis, at in zip(spans, index, strict=True)))
+        key: Key = (name, *index)
+        bridges[key] = Task(key, regrouped, *(TaskRef((new.name, *part)) for part in parts))
+    return bridges

@@ -1,0 +1,95 @@
+"""From a dask graph to the cost model's: each task gets a worker, a size and its costs."""
+
+import operator
+from collections.abc import Hashable, Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+from dask.core import toposort
+from dask.typing import Key
+
+from graphmgpu.algorithms._blocks import usual_owners
+from graphmgpu.plan._hardware import Hardware
+from graphmgpu.plan._work import Work
+from graphmgpu.report._costs import Costs
+from graphmgpu.report._sketch import Sketch, regrouped
+from graphmgpu.runtime._placement import as_sent, place_of
+
+_UNKNOWN = -1
+
+
+class Found(NamedTuple):
+    """Where a result that exists is."""
+
+    rank: int
+    spilled: bool
+
+
+def _sum_name(key: Any) -> Hashable:
+    """A tile's partial sums follow each other, and one may linger while the next is made."""
+    return key[:-1], key[-1] % 2
+
+
+def works_of(
+    sketch: Sketch, hardware: Hardware, found: Mapping[Key, Found]
+) -> tuple[dict[Hashable, Work], list[str]]:
+    """Also returns remarks on what the costs leave out."""
+    tasks, existing = as_sent(sketch.tasks, sketch.outputs)
+    machine, turns = hardware.machine, {key: at for at, key in enumerate(sketch.tasks)}
+    graph: dict[Hashable, Work] = {}
+    costs, foreign = Costs(hardware, graph), 0
+    owners = {name: usual_owners(array.chunks, machine) for name, array in sketch.arrays.items()}
+
+    def tile(key: Any, work: Work) -> Work:
+        """What the chunks of its array say of a result."""
+        if isinstance(key, tuple) and (array := sketch.arrays.get(key[0])):
+            work.itemsize, work.on_device = array.dtype.itemsize, array.on_device and machine.cuda
+            work.size = work.itemsize * prod(
+                axis[at] for axis, at in zip(array.chunks, key[1:], strict=True)
+            )
+            if work.rank == _UNKNOWN and work.ready:
+                work.rank = owners[key[0]](*key[1:])
+        return work
+
+    for key in existing:
+        rank, spilled = found.get(key, (_UNKNOWN, False))
+        graph[key] = tile(key, Work(rank, ready=True, spilled=spilled))
+    order = toposort(tasks, {key: task.dependencies - existing for key, task in tasks.items()})
+    for key in order:
+        task = tasks[key]
+        # In the order of the plan, as sets have none and the result must not change between runs.
+        inputs = sorted(task.dependencies, key=lambda other: turns.get(other, -1))
+        graph[key] = work = Work(_UNKNOWN, inputs, name=key, priority=turns.get(key, -1))
+        if place := place_of(task):
+            work.rank, work.priority = (
+                place.owner % machine.workers,
+                -2 if place.urgent else work.priority,
+            )
+            costs.fill(work, place.function, task.args)
+            if "-sum-" in str(key):
+                work.name = _sum_name(key)
+            continue
+        sources = [graph[other] for other in inputs if graph[other].rank != _UNKNOWN]
+        if sources:
+            work.rank = max(sources, key=operator.attrgetter("size")).rank
+        function = getattr(task, "func", None)
+        if function is operator.getitem and "-part-" in str(key):
+            whole, box = graph[inputs[0]], task.args[1]
+            work.itemsize, work.on_device = whole.itemsize, whole.on_device
+            work.size = whole.itemsize * prod(span.stop - span.start for span in box)
+        else:
+            work.free = function is regrouped
+            foreign += not work.free
+            tile(key, work)
+    # What has no place yet is made where it is first needed.
+    for key in reversed([*existing, *order]):
+        work = graph[key]
+        work.rank = max(work.rank, 0)
+        for other in work.inputs:
+            if graph[other].rank == _UNKNOWN:
+                graph[other].rank = work.rank
+    if foreign:
+        costs.caveats[
+            f"{foreign} tasks are dask's own; their arithmetic and memory are left out."
+        ] = None
+    return graph, list(costs.caveats)

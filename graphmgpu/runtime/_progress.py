@@ -1,0 +1,91 @@
+"""A progress bar for a graph that takes long, where somebody is there to see it."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from threading import Event, Thread
+from typing import Any
+
+from dask.callbacks import Callback
+from dask.typing import Key
+from distributed import Client, Scheduler
+from distributed.utils import is_kernel
+
+DELAY = 1.0  # seconds
+_INTERVAL = 0.25
+_UNFINISHED = "waiting", "queued", "no-worker", "processing"
+_ERRANDS = "-fetch-", "-room-"  # they take no time, and would outnumber the work
+
+
+def _unfinished(groups: Collection[str], dask_scheduler: Scheduler) -> int | None:
+    """None until the graph has arrived."""
+    found = [group for name in groups if (group := dask_scheduler.task_groups.get(name))]
+    counts = (
+        count for group in found for state, count in group.states.items() if state in _UNFINISHED
+    )
+    return sum(counts) or None
+
+
+@contextmanager
+def progress(label: str, size: int, keys: Iterable[Key], client: Client | None) -> Iterator[None]:
+    """`keys` are the graph's, and `size` is the bytes of its result."""
+    if not (is_kernel() or (sys.stderr and sys.stderr.isatty())):
+        yield
+        return
+    names = (str(key[0] if isinstance(key, tuple) else key) for key in keys)
+    groups = Counter(name for name in names if not any(word in name for word in _ERRANDS))
+    total, over = max(1, groups.total()), Event()
+    with ExitStack() as stack:
+        if client is None:
+            part_done = stack.enter_context(_counting())
+        else:
+
+            def part_done() -> float:
+                left = client.run_on_scheduler(_unfinished, list(groups))
+                return 0.0 if left is None else 1 - left / total
+
+        thread = Thread(target=_show, args=(label, size, part_done, over), daemon=True)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(over.set)
+        yield
+
+
+@contextmanager
+def _counting() -> Iterator[Callable[[], float]]:
+    part = 0.0
+
+    def count(_key: Key, _result: object, _graph: object, state: Any, _worker: object) -> None:
+        nonlocal part
+        done = len(state["finished"])
+        part = done / (done + sum(len(state[kind]) for kind in ("ready", "waiting", "running")))
+
+    with Callback(posttask=count):
+        yield lambda: part
+
+
+def _show(label: str, size: int, part_done: Callable[[], float], over: Event) -> None:
+    start = time.monotonic()
+    if over.wait(DELAY):
+        return
+    from dask.utils import format_bytes, format_time
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn
+
+    columns = "{task.description}", BarColumn(), TaskProgressColumn(), "{task.fields[pace]}"
+    quiet: dict[str, Any] = dict.fromkeys(
+        ["auto_refresh", "redirect_stdout", "redirect_stderr"], False
+    )
+    with Progress(*columns, console=Console(stderr=True), transient=True, **quiet) as bar:
+        task, part = bar.add_task(label, total=1, pace=""), 0.0
+        while True:
+            with suppress(OSError):  # a lost scheduler is for the computation itself to report
+                part = max(part, part_done())
+            rate = part / (time.monotonic() - start)
+            left = f"{format_time(max(1, round((1 - part) / rate)))} left" if rate else ""
+            pace = f"{format_bytes(int(rate * size))}/s  {left}" if rate else "starting"
+            bar.update(task, completed=part, pace=pace, refresh=True)
+            if over.wait(_INTERVAL):
+                return

@@ -1,0 +1,192 @@
+"""gm.explain: its bytes and peaks beside a profile's, and described machines."""
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from click.testing import CliRunner
+from distributed import wait
+from helpers import cluster_of, hosted, random, triangle
+from sparse_helpers import banded
+
+import graphmgpu as gm
+from graphmgpu._cli import main
+from graphmgpu.backends._cpu import CpuBackend
+from graphmgpu.cluster._description import described
+from graphmgpu.plan._machine import Machine
+from graphmgpu.report._explanation import on_described
+from graphmgpu.report._jobs import imagined_job
+from graphmgpu.runtime import _process, _site
+from graphmgpu.runtime._device import Device
+
+pytestmark = pytest.mark.only_on_workers(2, 4)
+
+OPERATIONS = {
+    "matmul": gm.matmul,
+    "solve": lambda a, b, **options: gm.solve_triangular(a, b, lower=True, **options),
+}
+
+
+def assert_predicted(x, resident=False, explained=None):
+    predicted = explained or gm.explain(x)
+    with gm.profile() as p:
+        if resident:
+            wait(x.persist())
+        else:
+            gm.to_numpy(x)
+    moved = sum(d.bytes_uploaded + d.bytes_downloaded + d.bytes_from_peers for d in p.devices)
+    assert predicted.bytes_moved == pytest.approx(moved, rel=0.05)
+    for share, device in zip(predicted.devices, p.devices, strict=True):
+        assert share.flops == pytest.approx(device.flops, rel=1e-3)
+        assert device.peak_bytes <= share.peak_bytes <= share.budget
+    assert 0 < predicted.seconds < 60
+    return predicted
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("width", [1024, 128])
+def test_bytes_and_peak(where, operation, width):
+    a, b = hosted(triangle(1024)), hosted(random((1024, width)))
+    assert_predicted(OPERATIONS[operation](a, b, tile=256))
+    if where.client:
+        a, b = where.client.persist([gm.to_device(x, tile=256) for x in (a, b)])
+        wait([a, b])
+        predicted = assert_predicted(OPERATIONS[operation](a, b, tile=256), where.cuda)
+        between = [link for link in predicted.links if "host" not in (link.sender, link.receiver)]
+        assert bool(between) == (where.workers > 1)
+
+
+def test_bytes_and_peak_under_a_tight_budget(backend):
+    scale = 8 if backend == "cuda" else 1
+    n = 1024 * scale
+    with cluster_of(backend, 2, 2**23 * scale**2):
+        a, b = hosted(triangle(n)), hosted(random((n, n)))
+        for operation in OPERATIONS.values():
+            assert_predicted(operation(a, b))
+            if backend == "cpu":
+                tiled = [gm.to_device(x, tile=192).persist() for x in (a, b)]
+                wait(tiled)
+                assert_predicted(operation(*tiled, tile=192))
+
+
+class Apart(CpuBackend):
+    """Like a GPU, its kernels reach only the buffers that it has made."""
+
+    def __init__(self):
+        self.made = []
+
+    def empty(self, shape, dtype):
+        self.made.append(super().empty(shape, dtype))
+        return self.made[-1]
+
+    def allocation(self, array):
+        return next((id(own) for own in self.made if np.may_share_memory(own, array)), None)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(("budget", "tile"), [(2**23, None), (2**25, 300)])
+def test_uploads_of_a_plan_for_a_gpu(monkeypatch, operation, budget, tile):
+    machine = {"memory": {"device": budget}}
+    site = _site.Site(described(machine).machine, clustered=False, shares_memory=True)
+    monkeypatch.setattr(_site, "_local_site", lambda: site)
+    monkeypatch.setattr(_process, "_devices", dict.fromkeys([False, True], Device(Apart())))
+    with dask.config.set(scheduler="sync"):
+        x = OPERATIONS[operation](hosted(triangle(1000)), hosted(random((1000, 900))), tile=tile)
+        predicted = assert_predicted(x, explained=gm.explain(x, machine))
+    assert predicted.bytes_moved > 3 * 8 * 900**2
+
+
+def test_other_operations(where):
+    t, b = banded(200_000, 4), hosted(random((200_000, 2)))
+    assert_predicted(gm.TriangularSolver(t, lower=True, parts=2).solve(b))
+    assert_predicted(gm.matmul(sp.csr_array(t), b))
+    predicted = assert_predicted(gm.map_batches(np.negative, b))
+    assert "map_batches" in predicted.notes[0]
+
+
+def test_nothing_runs(where):
+    def explode(tile):
+        raise AssertionError("computed")
+
+    lazy = da.ones((8, 8), chunks=4).map_blocks(explode, meta=np.empty((0, 0)))
+    x = gm.solve_triangular(lazy, gm.matmul(lazy, lazy, tile=4) + 1, tile=4)[:, :4]
+    assert gm.explain(x).flops == 8**3 + 8**3 // 2  # half of each is sliced away
+    assert "dask's own" in str(gm.explain(x))
+    assert gm.explain(gm.matmul(np.ones((0, 3)), np.ones((3, 2)))).flops == 0
+    assert gm.explain(da.ones(3).sum(), {"workers": 2}).bottleneck == "scheduler"
+
+
+def test_a_job_is_planned_anew_for_a_described_machine(repository):
+    n = 32768
+    a = gm.to_device(da.zeros((n, n), chunks=8192))
+    for x in gm.matmul(a.T, a), gm.matmul(a.T, a) * 2:
+        alone, four = gm.explain(x, {}), gm.explain(x, repository / "deploy/machines/pcie-4.yaml")
+        assert alone.flops == four.flops == 2 * n**3
+        assert [device.flops for device in four.devices] == [n**3 // 2] * 4
+        assert 1.3 < alone.seconds < 1.8
+        assert 2 < alone.seconds / four.seconds < 4
+        assert alone.bytes_moved == 8 * n**2
+        assert "<table>" in four._repr_html_()
+    with pytest.raises(MemoryError, match="allowed"):
+        gm.explain(gm.matmul(a, a, tile=4096), {"memory": {"device": "100 MB"}})
+
+
+@pytest.mark.parametrize(
+    ("settings", "resident", "tile", "bottleneck"),
+    [
+        ({}, True, None, "compute"),
+        ({"hardware": {"bus": "5 GB/s"}}, False, None, "bus"),
+        ({"workers": 4, "hardware": {"peer": "1 GB/s"}}, True, None, "peer"),
+        ({"workers": 4, "hardware": {"hosts": 2, "network": "10 Gb/s"}}, True, None, "network"),
+        ({"workers": 4, "hardware": {"scheduler": "20 tasks/s"}}, True, 2048, "scheduler"),
+    ],
+)
+def test_bottlenecks(settings, resident, tile, bottleneck):
+    hardware = described(settings)
+    x = imagined_job("matmul", 32768, 32768, np.dtype(float), resident, hardware.machine, tile)
+    assert on_described(x, hardware, plan_again=False).bottleneck == bottleneck
+
+
+@pytest.mark.parametrize("job", ["matmul", "solve-triangular"])
+def test_the_schedules_suit_eight_gpus_on_nvlink(repository, job):
+    machine = repository / "deploy/machines/nvlink-8.yaml"
+    result = CliRunner().invoke(main, ["explain", job, "--size", "131072", "--machine", machine])
+    assert 85 <= int(result.stdout.partition("% of the devices")[0].split()[-1]) <= 100
+
+
+def test_descriptions(repository):
+    hardware = described(repository / "deploy/machines/nodes-8x8.yaml")
+    assert [seat.host for seat in hardware.seats] == sorted(list(range(8)) * 8)
+    assert len({seat.processor for seat in hardware.seats}) == 64
+    assert (hardware.peer, hardware.network, hardware.seats[0].rates.double) == (3e11, 25e9, 52e12)
+    assert described({"hardware": {"network": "400 Gb/s"}}).network == 50e9
+    shared = described({"workers": 2, "devices": [0], "peer_access": "off"})
+    assert shared.machine == Machine(2, True, 36 * 2**30, 2**36, 2, (36 * 2**30,) * 2, (), True)
+    assert {seat.processor for seat in shared.seats} == {0}
+
+
+@pytest.mark.parametrize(
+    ("description", "message"),
+    [
+        ({"hardware": {"bus": 50}}, "hardware.bus: write a number with its unit"),
+        ({"hardware": {"float64": "52 GB/s"}}, "TFLOP/s"),
+        ({"hardware": {"peer": "0 GB/s"}}, "hardware.peer"),
+        ({"hardware": {"netwrk": "1 GB/s"}}, "nearest is 'hardware.network'"),
+        ({"workers": 3, "hardware": {"hosts": 2}}, "multiple of hardware.hosts"),
+        ({"memory": {"device": "1 TB"}}, "more than"),
+        ("none.yaml", "cannot be read"),
+    ],
+)
+def test_bad_descriptions(description, message):
+    with pytest.raises(gm.ConfigError, match=message):
+        gm.explain(da.ones(3), description)
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="lazy dask array"):
+        gm.explain(np.ones(3))
+    with pytest.raises(ValueError, match="cluster=None"):
+        gm.explain(gm.solve_triangular(sp.eye_array(3), np.ones(3)), {})
+    with pytest.raises(gm.ConfigError, match=r"gm\.explain"):
+        gm.Cluster({"hardware": {"hosts": 2}})
