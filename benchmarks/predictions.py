@@ -26,6 +26,7 @@ _SETTINGS = [
     Setting("resident, n = 8192", 1, None, True, 8192),
     Setting("streamed, 6 GiB", 1, 6, False),
     Setting("streamed, 1.5 GiB", 1, 1.5, False),
+    Setting("streamed, 1 GiB, n = 20480", 1, 1, False, 20480),
     Setting("two workers, resident", 2, None, True),
     Setting("two workers, streamed, 6 GiB each", 2, 6, False),
     Setting("persisted and spilled, 6 GiB", 1, 6, True),
@@ -83,7 +84,10 @@ def report(shrink: int, repeats: int) -> Iterator[str]:
         size //= shrink
         with timing.cluster(workers, budget and int(budget * _GIB) // shrink**2):
             for kind in "matmul", "solve":
-                case, operands = Case(kind, "float64", size, size), (a, b, out)
+                case, operands = (
+                    Case(kind, "float64", size, size),
+                    [x[:size, :size] for x in (a, b, out)],
+                )
                 if resident:
                     operands = (
                         in_tiles.random(size, 0, kind == "solve"),

@@ -69,5 +69,6 @@ def report(shrink: int, repeats: int) -> Iterator[str]:
         ("resident: compute time, beside two events around the whole call", inside, outside),
         ("streamed through 6 GiB: the whole `with` block, beside the call alone", within, without),
     ):
-        yield f"| {label} | {1000 * ours:.0f} ms | {1000 * other:.0f} ms | {ours / other - 1:+.1%} |"
+        times = f"{1000 * ours:.0f} ms | {1000 * other:.0f} ms"
+        yield f"| {label} | {times} | {ours / other - 1:+.1%} |"
     yield f"\nThe last of those profiles:\n\n```\n{profile}\n```"

@@ -1,4 +1,4 @@
-"""What dask takes for each task, from products of tiles so small that their arithmetic is nothing."""
+"""What dask takes for each task, from products of tiles that have one entry."""
 
 import json
 import os

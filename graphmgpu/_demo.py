@@ -11,6 +11,7 @@ from distributed import Client, wait
 from graphmgpu.api._data import to_device, to_numpy
 from graphmgpu.api._linalg import matmul, solve_triangular
 from graphmgpu.backends._base import HostArray
+from graphmgpu.runtime._progress import progress
 from graphmgpu.runtime._site import site_of
 from graphmgpu.runtime._worker import drain
 
@@ -61,8 +62,9 @@ def _timed(client: Client, call: Callable[[], da.Array]) -> tuple[float, HostArr
         result = None
         time.sleep(0.1)  # for the workers to hear that it is gone
         start = time.perf_counter()
-        result = client.persist(call())
-        wait(result)
+        result = client.persist(lazy := call())
+        with progress("computing", int(lazy.nbytes), lazy.dask.layers[lazy.name], client):
+            wait(result)
         client.run(drain)
         seconds = time.perf_counter() - start
     return seconds, to_numpy(result)

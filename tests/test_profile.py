@@ -4,6 +4,7 @@ import json
 import time
 from itertools import pairwise
 
+import dask
 import numpy as np
 import pytest
 from dask.utils import key_split
@@ -156,8 +157,8 @@ def test_compute_time_agrees_with_events_of_the_callers_own():
     x = random((4096, 4096))
     for _ in range(2):
         pairs.clear()
-        with gm.profile() as p:
-            gm.map_batches(work, x, out_shape=1).compute(scheduler="sync")
+        with dask.config.set(scheduler="sync"), gm.profile() as p:
+            gm.map_batches(work, x, out_shape=1).compute()
     own = sum(cupy.cuda.get_elapsed_time(*pair) for pair in pairs) / 1000
     assert p.devices[0].compute_seconds == pytest.approx(own, rel=0.05)
     assert p.devices[0].allocations == 0

@@ -4,6 +4,7 @@ import io
 import re
 import sys
 import time
+from types import SimpleNamespace
 
 import dask.array as da
 import numpy as np
@@ -48,3 +49,14 @@ def test_long_work_shows_its_rate_and_the_time_left(monkeypatch, where, length):
 def test_it_is_silent_for_short_work_and_in_a_pipe(monkeypatch, where):
     assert shown(monkeypatch, Terminal(), 30, 0, 10) == ""
     assert shown(monkeypatch, io.StringIO(), 0.01, 0.2, 10) == ""
+
+
+def test_a_notebook_gets_html_that_is_cleared_at_the_end(monkeypatch):
+    updates = []
+    cell = SimpleNamespace(update=updates.append)
+    module = SimpleNamespace(HTML=str, display=lambda *_, **__: cell)
+    monkeypatch.setitem(sys.modules, "IPython.display", module)
+    monkeypatch.setattr(_progress, "is_kernel", lambda: True)
+    assert shown(monkeypatch, io.StringIO(), 0.05, 0.4, 10) == ""
+    assert "<progress" in updates[-2]
+    assert updates[-1] == ""

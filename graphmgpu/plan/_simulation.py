@@ -136,7 +136,7 @@ class Simulation:
         self.moved[HOST, work.rank] += upload
         self.moved[work.rank, HOST] += work.download
         queued = begin + work.launches * _LAUNCH
-        up, down = upload / rates.bus, work.download / rates.bus
+        up, down = upload / rates.bus + work.lag, work.download / rates.bus
         if not self._hardware.machine.cuda:
             returns = done = queued + work.kernel_seconds + up + down
             self.busy["compute", gpu] += work.kernel_seconds / self._hardware.machine.lanes

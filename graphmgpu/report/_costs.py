@@ -15,6 +15,7 @@ from graphmgpu.runtime._placement import Task, TaskRef
 from graphmgpu.runtime._window import Window
 
 _SUBSTITUTION_ROW = 0.15e-6  # seconds for which each row of a diagonal block waits for the last
+_SHORTEST_ROW = 0.35e-6  # seconds that the bus takes for a row of a strided copy, however short
 _KERNEL_GAP = 10e-6
 _SPARSE_SHARE = 0.3  # of the memory's rate, which a sparse kernel reaches
 
@@ -98,6 +99,10 @@ class Costs:
         work.kernel_seconds += max(work.flops / rate, touched / rates.memory) + count * _KERNEL_GAP
         work.launches += count
 
+    def _lag(self, work: Work, size: int, row: int) -> float:
+        """For `size` bytes that are uploaded in rows of a wider array."""
+        return max(0, size / row * _SHORTEST_ROW - size / self.hardware.seats[work.rank].rates.bus)
+
     def _build_tile(
         self,
         work: Work,
@@ -127,7 +132,7 @@ class Costs:
             reads.append(read.tiles)
             work.upload += size * read.from_host // max(1, read.entries)
             work.head += work.upload // (len(stages) if staging.streamed else 1)
-        rows_solved = 0
+        rows_solved = from_left = 0
         for stage in stages:
             rows, lefts, rights, *triangle = stage.args
             tall, left = rows.stop - rows.start, self._panel(lefts)
@@ -135,10 +140,13 @@ class Costs:
             both = [left, self._panel(rights)] if isinstance(rights, Task) else [left]
             work.flops += 2 * tall * across * inner
             work.upload += item * sum(read.from_host for read in both)
+            from_left += left.from_host
             reads += [read.tiles for read in both]
             staged = any(read.from_host for read in both)
             steps = (
-                ceil(inner / staging.depth) * ceil(tall / staging.reach) if staged else left.count
+                ceil(inner / staging.depth) * ceil(tall / max(1, staging.reach))
+                if staged
+                else left.count
             )
             touched += item * (
                 left.entries + inner * across
@@ -149,7 +157,8 @@ class Costs:
                 # Only the panels of the named triangle are copied.
                 panels = divmod(tall, staging.depth)
                 copied = (tall**2 + panels[0] * staging.depth**2 + panels[1] ** 2) // 2
-                work.upload += item * copied * read.from_host // max(1, read.entries)
+                from_left += (uploaded := copied * read.from_host // max(1, read.entries))
+                work.upload += item * uploaded
                 reads.append(read.tiles)
                 work.flops += tall**2 * width
                 touched, rows_solved = touched + item * copied, rows_solved + tall
@@ -166,6 +175,8 @@ class Costs:
         work.buffers += height * item * self._cuda  # the diagonal, as it is searched
         work.reads, work.head = reads, work.head + panels_bytes * (reach + width)
         if staging.streamed:
+            work.lag = self._lag(work, from_left * item, staging.depth * item)
+            work.lag += self._lag(work, work.upload - from_left * item, width * item)
             work.tail = reach / max(1, height)
             work.early = 0.9 if len(stages) > 1 else min(1, staging.depth / max(1, depth))
 

@@ -124,7 +124,7 @@ def _explain(
         fits = "" if run.spilled <= machine.host_limit else ", and beyond its limit to disk"
         notes.append(
             f"The tiles outgrow the budget: a worker spills up to {format_bytes(run.spilled)} "
-            f"to host memory{fits}."
+            f"to host memory{fits}. Waits for that memory are left out, so the time is optimistic."
         )
     flops = sum(device.flops for device in devices)
     single = x.dtype.char not in "dD"

@@ -5,11 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from math import ceil
 from threading import Event, Thread
 from typing import Any
 
 from dask.callbacks import Callback
 from dask.typing import Key
+from dask.utils import format_bytes
 from distributed import Client, Scheduler
 from distributed.utils import is_kernel
 
@@ -70,22 +73,47 @@ def _show(label: str, size: int, part_done: Callable[[], float], over: Event) ->
     start = time.monotonic()
     if over.wait(DELAY):
         return
-    from dask.utils import format_bytes, format_time
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn
-
-    columns = "{task.description}", BarColumn(), TaskProgressColumn(), "{task.fields[pace]}"
-    quiet: dict[str, Any] = dict.fromkeys(
-        ["auto_refresh", "redirect_stdout", "redirect_stderr"], False
-    )
-    with Progress(*columns, console=Console(stderr=True), transient=True, **quiet) as bar:
-        task, part = bar.add_task(label, total=1, pace=""), 0.0
+    with _in_notebook(label) if is_kernel() else _in_terminal(label) as draw:
+        part = 0.0
         while True:
             with suppress(OSError):  # a lost scheduler is for the computation itself to report
                 part = max(part, part_done())
-            rate = part / (time.monotonic() - start)
-            left = f"{format_time(max(1, round((1 - part) / rate)))} left" if rate else ""
-            pace = f"{format_bytes(int(rate * size))}/s  {left}" if rate else "starting"
-            bar.update(task, completed=part, pace=pace, refresh=True)
+            if rate := part / (time.monotonic() - start):
+                left = timedelta(seconds=ceil((1 - part) / rate))
+                draw(part, f"{format_bytes(int(rate * size))}/s  {left} left")
+            else:
+                draw(0, "starting")
             if over.wait(_INTERVAL):
                 return
+
+
+@contextmanager
+def _in_terminal(label: str) -> Iterator[Callable[[float, str], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn
+
+    with Progress(
+        label,
+        BarColumn(),
+        TaskProgressColumn(),
+        "{task.description}",
+        console=Console(stderr=True),
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda part, pace: bar.update(task, completed=part, description=pace, refresh=True)
+
+
+@contextmanager
+def _in_notebook(label: str) -> Iterator[Callable[[float, str], None]]:
+    """rich would need ipywidgets."""
+    from IPython.display import HTML, display
+
+    cell = display(HTML(""), display_id=True)
+    yield lambda part, pace: cell.update(
+        HTML(f'{label} <progress value="{part:.3f}"></progress> {part:.0%} {pace}')
+    )
+    cell.update(HTML(""))
