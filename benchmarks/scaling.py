@@ -42,4 +42,5 @@ def report(shrink: int, _repeats: int) -> Iterator[str]:
         description = yaml.safe_load((_MACHINES / f"{name}.yaml").read_text())
         description["workers"], description["hardware"]["hosts"] = gpus, max(1, gpus // 8)
         label = f"{gpus}, `tile={tile}`" if tile else gpus
-        yield f"| {name} | {label} | {' | '.join(_cell(description, tile, *at) for at in columns)} |"
+        cells = (_cell(description, tile, *at) for at in columns)
+        yield f"| {name} | {label} | {' | '.join(cells)} |"

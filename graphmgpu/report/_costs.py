@@ -15,7 +15,6 @@ from graphmgpu.runtime._placement import Task, TaskRef
 from graphmgpu.runtime._window import Window
 
 _SUBSTITUTION_ROW = 0.15e-6  # seconds for which each row of a diagonal block waits for the last
-_SHORTEST_ROW = 0.35e-6  # seconds that the bus takes for a row of a strided copy, however short
 _KERNEL_GAP = 10e-6
 _SPARSE_SHARE = 0.3  # of the memory's rate, which a sparse kernel reaches
 
@@ -99,10 +98,6 @@ class Costs:
         work.kernel_seconds += max(work.flops / rate, touched / rates.memory) + count * _KERNEL_GAP
         work.launches += count
 
-    def _lag(self, work: Work, size: int, row: int) -> float:
-        """For `size` bytes that are uploaded in rows of a wider array."""
-        return max(0, size / row * _SHORTEST_ROW - size / self.hardware.seats[work.rank].rates.bus)
-
     def _build_tile(
         self,
         work: Work,
@@ -175,8 +170,7 @@ class Costs:
         work.buffers += height * item * self._cuda  # the diagonal, as it is searched
         work.reads, work.head = reads, work.head + panels_bytes * (reach + width)
         if staging.streamed:
-            work.lag = self._lag(work, from_left * item, staging.depth * item)
-            work.lag += self._lag(work, work.upload - from_left * item, width * item)
+            work.strips = from_left // staging.depth + (work.upload // item - from_left) // width
             work.tail = reach / max(1, height)
             work.early = 0.9 if len(stages) > 1 else min(1, staging.depth / max(1, depth))
 
