@@ -27,6 +27,7 @@ _SETTINGS = [
     Setting("streamed, 6 GiB", 1, 6, False),
     Setting("streamed, 1.5 GiB", 1, 1.5, False),
     Setting("streamed, 1 GiB, n = 20480", 1, 1, False, 20480),
+    Setting("streamed, 2.5 GiB, n = 28000", 1, 2.5, False, 28000),
     Setting("two workers, resident", 2, None, True),
     Setting("two workers, streamed, 6 GiB each", 2, 6, False),
     Setting("persisted and spilled, 6 GiB", 1, 6, True),

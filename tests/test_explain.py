@@ -1,5 +1,7 @@
 """gm.explain: its bytes and peaks beside a profile's, and described machines."""
 
+import os
+
 import dask
 import dask.array as da
 import numpy as np
@@ -100,6 +102,8 @@ def test_uploads_of_a_plan_for_a_gpu(monkeypatch, operation, budget, tile):
 def test_other_operations(where):
     t, b = banded(200_000, 4), hosted(random((200_000, 2)))
     assert_predicted(gm.TriangularSolver(t, lower=True, parts=2).solve(b))
+    halo = sp.eye_array(200_000) + sp.eye_array(200_000, k=-100_000) + sp.eye_array(200_000, k=-1)
+    assert_predicted(gm.TriangularSolver(halo, lower=True, parts=2).solve(b))
     assert_predicted(gm.matmul(sp.csr_array(t), b))
     predicted = assert_predicted(gm.map_batches(np.negative, b))
     assert "map_batches" in predicted.notes[0]
@@ -176,6 +180,7 @@ def test_descriptions(repository):
         ({"workers": 3, "hardware": {"hosts": 2}}, "multiple of hardware.hosts"),
         ({"memory": {"device": "1 TB"}}, "more than"),
         ("none.yaml", "cannot be read"),
+        (os.devnull, "describes nothing"),
     ],
 )
 def test_bad_descriptions(description, message):

@@ -1,6 +1,7 @@
 """A cluster that is only described: its settings, and how fast its hardware is."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated
 
 from dask.utils import parse_bytes
@@ -60,6 +61,8 @@ _GPU_MEMORY, _HOST_MEMORY_EACH, _NETWORK = 80 * 2**30, 128 * 2**30, 1e9
 
 def described(config: Config) -> Hardware:
     values, origin = read_values(config)
+    if not values and not isinstance(config, Mapping):
+        raise ConfigError(f"{origin}: describes nothing; write at least 'workers: 1'")
     settings = validate(values, origin, _Description)
     given, cuda = settings.hardware, settings.backend != "cpu"
     each = len(settings.devices or ())  # GPUs of a host

@@ -25,10 +25,10 @@ class Seat(NamedTuple):
 class Scheduling(NamedTuple):
     """Seconds that dask takes, as the benchmark `scheduling` found them on a server."""
 
-    per_task: float = 1 / 4500  # of the scheduler's one thread, while the graph runs
+    per_task: float = 1 / 3500  # of the scheduler's one thread, while the graph runs
     per_call: float = 0.005  # from the call to the first task, and from the last to the return
-    sending_task: float = 150e-6  # to build, send and order each task before the first starts
-    sending_input: float = 22e-6  # and each input of each task
+    sending_task: float = 200e-6  # to build, send and order each task before the first starts
+    sending_input: float = 27e-6  # and each input of each task
     hop: float = 0.002  # from a task's end to the start of one that needs it
 
     def before_start(self, tasks: int, inputs: int) -> float:

@@ -12,7 +12,6 @@ from graphmgpu.plan._work import Work
 #: Where bytes come from or go to, beside the workers' ranks.
 HOST = -1
 
-_STRIP = 0.19e-6  # seconds that the bus loses on each row of a strided copy
 _LAUNCH = 60e-6  # seconds of the host for a kernel or a copy with its events
 
 
@@ -137,7 +136,7 @@ class Simulation:
         self.moved[HOST, work.rank] += upload
         self.moved[work.rank, HOST] += work.download
         queued = begin + work.launches * _LAUNCH
-        up, down = upload / rates.bus + work.strips * _STRIP, work.download / rates.bus
+        up, down = upload / (rates.bus * work.bus_share), work.download / rates.bus
         if not self._hardware.machine.cuda:
             returns = done = queued + work.kernel_seconds + up + down
             self.busy["compute", gpu] += work.kernel_seconds / self._hardware.machine.lanes

@@ -45,7 +45,7 @@ class Work:
     launches: int = 0
     buffers: int = 0  # bytes while it runs, without a result that stays
     upload: int = 0
-    strips: int = 0  # rows in which the upload is gathered from a wider array
+    bus_share: float = 1  # of the bus's rate, which the upload reaches
     head: int = 0  # the part of the upload that comes before its first kernel
     download: int = 0
     early: float = 0  # the part of its kernels' time during which the download can run

@@ -15,6 +15,7 @@ from graphmgpu.runtime._placement import Task, TaskRef
 from graphmgpu.runtime._window import Window
 
 _SUBSTITUTION_ROW = 0.15e-6  # seconds for which each row of a diagonal block waits for the last
+_LONG_ROW = 2**15  # bytes; the bus carries a panel of shorter rows far below its rate
 _KERNEL_GAP = 10e-6
 _SPARSE_SHARE = 0.3  # of the memory's rate, which a sparse kernel reaches
 
@@ -23,8 +24,7 @@ class _Read(NamedTuple):
     """One window, or several of a panel."""
 
     shape: tuple[int, ...]  # of the first
-    rows: int  # of all, added up
-    count: int  # type: ignore[assignment]
+    windows: int
     entries: int
     from_host: int  # entries
     tiles: Sequence[tuple[Hashable, int]]  # on devices, with the bytes read of each
@@ -51,6 +51,8 @@ class Costs:
             _factors.solve_part: self._sparse,
             _rows.multiply_rows: self._sparse,
             _rows.put_rows: self._result,
+            _rows.take_rows: self._take,
+            _rows.view_of: self._view,
         }
 
     def fill(self, work: Work, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
@@ -68,14 +70,18 @@ class Costs:
                 tiles.append((array.key, entries * source.itemsize))
             elif self._cuda:
                 from_host += entries
-        return _Read(shape, shape[-2] if len(shape) > 1 else 1, 1, prod(shape), from_host, tiles)
+        return _Read(shape, 1, prod(shape), from_host, tiles)
 
     def _panel(self, windows: Task) -> _Read:
         if id(windows) not in self._panels:
             reads = [self._window(window) for window in windows.args]
-            totals = (sum(read[field] for read in reads) for field in range(1, 5))  # type: ignore[misc]
-            tiles = [tile for read in reads for tile in read.tiles]
-            self._panels[id(windows)] = _Read(reads[0].shape if reads else (), *totals, tiles)  # type: ignore[call-arg, arg-type]
+            self._panels[id(windows)] = _Read(
+                reads[0].shape if reads else (),
+                len(reads),
+                sum(read.entries for read in reads),
+                sum(read.from_host for read in reads),
+                [tile for read in reads for tile in read.tiles],
+            )
         return self._panels[id(windows)]
 
     def _outlet(self, work: Work, form: Form, buffer: int) -> None:
@@ -127,7 +133,7 @@ class Costs:
             reads.append(read.tiles)
             work.upload += size * read.from_host // max(1, read.entries)
             work.head += work.upload // (len(stages) if staging.streamed else 1)
-        rows_solved = from_left = 0
+        rows_solved = 0
         for stage in stages:
             rows, lefts, rights, *triangle = stage.args
             tall, left = rows.stop - rows.start, self._panel(lefts)
@@ -135,13 +141,12 @@ class Costs:
             both = [left, self._panel(rights)] if isinstance(rights, Task) else [left]
             work.flops += 2 * tall * across * inner
             work.upload += item * sum(read.from_host for read in both)
-            from_left += left.from_host
             reads += [read.tiles for read in both]
             staged = any(read.from_host for read in both)
             steps = (
                 ceil(inner / staging.depth) * ceil(tall / max(1, staging.reach))
                 if staged
-                else left.count
+                else left.windows
             )
             touched += item * (
                 left.entries + inner * across
@@ -152,8 +157,7 @@ class Costs:
                 # Only the panels of the named triangle are copied.
                 panels = divmod(tall, staging.depth)
                 copied = (tall**2 + panels[0] * staging.depth**2 + panels[1] ** 2) // 2
-                from_left += (uploaded := copied * read.from_host // max(1, read.entries))
-                work.upload += item * uploaded
+                work.upload += item * copied * read.from_host // max(1, read.entries)
                 reads.append(read.tiles)
                 work.flops += tall**2 * width
                 touched, rows_solved = touched + item * copied, rows_solved + tall
@@ -170,7 +174,7 @@ class Costs:
         work.buffers += height * item * self._cuda  # the diagonal, as it is searched
         work.reads, work.head = reads, work.head + panels_bytes * (reach + width)
         if staging.streamed:
-            work.strips = from_left // staging.depth + (work.upload // item - from_left) // width
+            work.bus_share = 0.9 if staging.depth * item >= _LONG_ROW else 0.67
             work.tail = reach / max(1, height)
             work.early = 0.9 if len(stages) > 1 else min(1, staging.depth / max(1, depth))
 
@@ -214,12 +218,23 @@ class Costs:
         self._outlet(work, form, size)
         work.buffers += 2 * size
 
+    def _take(self, work: Work, form: Form, block: Task, *_: object) -> None:
+        work.on_device, work.itemsize = bool(self._window(block).tiles), form.dtype.itemsize
+        work.size = prod(form.shape) * work.itemsize
+
+    def _view(self, work: Work, block: Task) -> None:
+        whole = self.graph[block.args[1].key]
+        work.on_device, work.itemsize = whole.on_device, whole.itemsize
+        work.size = self._window(block).entries * work.itemsize
+
     def _sparse(self, work: Work, form: Form, effort: Effort, *others: Any) -> None:
         self.caveats["Sparse kernels are timed by their bytes alone, which is rough."] = None
         windows = [self._window(at) for at in others if getattr(at, "func", None) is Window]
         self._outlet(work, form, prod(form.shape) * form.dtype.itemsize)
         work.flops, work.buffers = effort.flops, work.buffers + effort.scratch
-        work.upload = self._cuda * effort.upload
+        picked = (self.graph[at.key] for at in others if isinstance(at, TaskRef))
+        in_host = sum(source.size for source in picked if not source.on_device)
+        work.upload = self._cuda * (effort.upload + in_host)
         work.upload += sum(read.from_host for read in windows) * form.dtype.itemsize
         work.head, work.reads = work.upload, [read.tiles for read in windows]
         self._kernels(work, form.dtype, effort.touched / _SPARSE_SHARE, 1)

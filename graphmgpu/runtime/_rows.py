@@ -31,16 +31,21 @@ def _copy(job: Job, mosaic: Mosaic, dtype: DType | None = None) -> Tile:
     return copy
 
 
-def take_rows(block: Window, picks: Bundle, which: Hashable, dtype: DType, on_device: bool) -> Tile:
+def view_of(block: Window) -> Tile:
+    """Part of one tile, so that only this part travels."""
+    return block.open().pieces[0][1]
+
+
+def take_rows(form: Form, block: Window, picks: Bundle, which: Hashable) -> Tile:
     """A block that is in host memory is picked from there."""
     mosaic = block.open()
     with held_still(picks.arrays[which]) as (numbers,):
         if len(mosaic.pieces) == 1 and isinstance(whole := mosaic.pieces[0][1], np.ndarray):
             return whole[numbers]
-        with device(on_device).job() as job:
-            taken = job.empty((len(numbers), mosaic.shape[1]), dtype)
+        with device(form.on_device).job() as job:
+            taken = job.empty(form.shape, form.dtype)
             at = _copy(job, Mosaic.of(numbers))
-            stager = Stager(job, mosaic.shape[0] * mosaic.shape[1], dtype)
+            stager = Stager(job, mosaic.shape[0] * mosaic.shape[1], form.dtype)
             with stager.load(mosaic) as source, job.computing() as compute:
                 compute.call(source.take, at, 0, taken)
             return taken

@@ -7,7 +7,6 @@ Only the entries of X[q] that T[p, q] reads travel, picked out on the worker tha
 parts are not runs of rows, B's rows are dealt out to them, and X's are put back in order.
 """
 
-import operator
 from typing import NamedTuple
 
 import dask.array as da
@@ -22,7 +21,7 @@ from graphmgpu.backends._base import DType
 from graphmgpu.runtime._factors import solve_part
 from graphmgpu.runtime._outlet import Form
 from graphmgpu.runtime._placement import Task, TaskRef
-from graphmgpu.runtime._rows import put_rows, take_rows
+from graphmgpu.runtime._rows import put_rows, take_rows, view_of
 from graphmgpu.runtime._window import Axes, Recipe, Source, Window
 
 
@@ -61,6 +60,9 @@ class _Sweep:
     def _owner(self, part: int, block: int) -> int:
         return self._spread.plan.owner(part, block % self._replicas)
 
+    def _width(self, block: int) -> int:
+        return self.graph.shapes((0, block))[0][1]
+
     def _form(self, part: int, block: int) -> Form:
         tile, problem = (part, block), self._problem
         shape, sink = self.graph.shapes(tile)[1], self.graph.sink_of(tile)
@@ -84,9 +86,7 @@ class _Sweep:
                 key, axes = graph.key("part", part, block), (0, 1)
                 form = Form(graph.shapes((part, block))[0], problem.dtype, spread.plan.machine.cuda)
             rows = own_rows(spread.partition, part, spread.lower)
-            effort = spread.plan.effort(
-                part, graph.shapes((part, block))[0][1], problem.dtype, spread.kept
-            )
+            effort = spread.plan.effort(part, self._width(block), problem.dtype, spread.kept)
             arguments = form, effort, spread.values(graph, part, owner), problem.conjugate, rows
             blocks = halo + own if spread.lower else own + halo
             x = graph.add(key, owner, solve_part, *arguments, *blocks, turn=self._turn(step, block))
@@ -105,18 +105,21 @@ class _Sweep:
     def _take(self, kind: str, window: Task, source: int, part: int, block: int) -> object:
         graph, owner, problem = self.graph, self._owner(source, block), self._problem
         picks = self._spread.picks(graph, source, owner)
-        arguments = window, picks, (kind, part), problem.dtype, problem.on_device
+        shape = self._spread.picked(source, (kind, part)), self._width(block)
+        arguments = Form(shape, problem.dtype, problem.on_device), window, picks, (kind, part)
         key = graph.key(f"pick-{kind}", source, part, block)
         return graph.add(key, owner, take_rows, *arguments, urgent=kind == "x")
 
     def _put_back(self, block: int) -> None:
-        graph = self.graph
+        graph, width = self.graph, self._width(block)
         pieces: list[dict[tuple[str, int], TaskRef]] = [{} for _ in self._parts]
         for part in self._parts:
             x, owner = TaskRef(graph.key("part", part, block)), self._owner(part, block)
             for home, span in self._spread.homes[part]:
                 key = graph.key("piece", part, home, block)
-                pieces[home]["b", part] = graph.add(key, owner, operator.getitem, x, span)
+                shape, box = (span.stop - span.start, width), (span, slice(0, width))
+                window = Task(None, Window, Recipe(shape, (((0, 0), box),), (0, 1)), x)
+                pieces[home]["b", part] = graph.add(key, owner, view_of, window)
         for home, own in enumerate(pieces):
             owner = self._owner(home, block)
             arguments = self._form(home, block), self._spread.picks(graph, home, owner), tuple(own)

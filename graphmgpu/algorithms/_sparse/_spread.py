@@ -92,6 +92,10 @@ class Spread:
         """A task's argument for the rows that go from a part, or its block of b, to others."""
         return self._argument("picks", self._add_picks, graph, part, rank)
 
+    def picked(self, part: int, which: tuple[str, int]) -> int:
+        """How many rows one of a part's picks has."""
+        return self._picks[part][which].shape[0]
+
     def _argument(self, kind: str, add: _Adder, graph: Graph, part: int, rank: int) -> object:
         if not self.kept:
             return add(graph, part, rank)
