@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +51,7 @@ class Work:
     early: float = 0  # the part of its kernels' time during which the download can run
     tail: float = 1  # the part of the download that comes after its last kernel
     #: Groups of inputs, with the bytes that it reads of each and uploads if that one is spilled.
-    reads: Sequence[Sequence[tuple[Hashable, int]]] = ()
+    reads: list[Sequence[tuple[Hashable, int]]] = field(default_factory=list)
 
 
 def peak_bound(graph: Mapping[Hashable, Work], rank: int, lanes: int, cuda: bool) -> int:

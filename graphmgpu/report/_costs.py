@@ -30,6 +30,13 @@ class _Read(NamedTuple):
     tiles: Sequence[tuple[Hashable, int]]  # on devices, with the bytes read of each
 
 
+class _Stage(NamedTuple):
+    rows: int
+    depth: int  # of all its products together
+    kernels: int
+    touched: int  # bytes
+
+
 @dataclass
 class Costs:
     """`graph` has the inputs of each task that is asked about."""
@@ -118,65 +125,75 @@ class Costs:
         *stages: Task,
     ) -> None:
         wide, staging, (*stack, height, width) = accumulator_dtype(how.dtype), how.staging, shape
-        item = how.dtype.itemsize if self._cuda else wide.itemsize  # of the operands
-        size, across = prod(shape) * wide.itemsize, prod(stack) * width
+        size = prod(shape) * wide.itemsize
         if final_shape is None:
             self._outlet(work, Form(shape, wide, on_device=True), size)
         else:
             self._outlet(work, Form(final_shape, how.dtype, how.on_device, sink), size)
 
         sum_keys = [ref.key for ref in getattr(sums, "args", ())]
-        reads: list[Sequence[tuple[Hashable, int]]] = [[(key, size) for key in sum_keys]]
-        touched, kernels, depth, tallest = 3.0 * size * len(sum_keys), len(sum_keys), 0, 0
+        work.reads.append([(key, size) for key in sum_keys])
         if seed is not None:
             read = self._window(seed)
-            reads.append(read.tiles)
+            work.reads.append(read.tiles)
             work.upload += size * read.from_host // max(1, read.entries)
             work.head += work.upload // (len(stages) if staging.streamed else 1)
-        rows_solved = 0
-        for stage in stages:
-            rows, lefts, rights, *triangle = stage.args
-            tall, left = rows.stop - rows.start, self._panel(lefts)
-            inner, tallest = left.entries // max(1, prod(left.shape[:-1])), max(tallest, tall)
-            both = [left, self._panel(rights)] if isinstance(rights, Task) else [left]
-            work.flops += 2 * tall * across * inner
-            work.upload += item * sum(read.from_host for read in both)
-            reads += [read.tiles for read in both]
-            staged = any(read.from_host for read in both)
-            steps = (
-                ceil(inner / staging.depth) * ceil(tall / max(1, staging.reach))
-                if staged
-                else left.windows
-            )
-            touched += item * (
-                left.entries + inner * across
-            ) + 2 * steps * wide.itemsize * across * min(tall, staging.reach)
-            kernels, depth = kernels + steps, depth + inner
-            if triangle:
-                read = self._window(triangle[0])
-                # Only the panels of the named triangle are copied.
-                panels = divmod(tall, staging.depth)
-                copied = (tall**2 + panels[0] * staging.depth**2 + panels[1] ** 2) // 2
-                work.upload += item * copied * read.from_host // max(1, read.entries)
-                reads.append(read.tiles)
-                work.flops += tall**2 * width
-                touched, rows_solved = touched + item * copied, rows_solved + tall
-        if not prod(shape):
-            work.upload = 0
+        done = [self._stage(work, how, shape, *stage.args) for stage in stages]
         work.flops *= 4 if wide.kind == "c" else 1
-        self._kernels(work, how.dtype, touched, kernels)
-        work.kernel_seconds += rows_solved * _SUBSTITUTION_ROW
-        reach = min(tallest, staging.reach)
-        panels_bytes = prod(stack) * staging.depth * item
-        work.buffers += panels_bytes * (
-            staging.left_buffers * reach + staging.right_buffers * width
+        work.upload *= bool(size)
+        touched = 3 * size * len(sum_keys) + sum(stage.touched for stage in done)
+        self._kernels(work, how.dtype, touched, len(sum_keys) + sum(each.kernels for each in done))
+
+        # Whether or not the operands need them, so that the peak is a bound.
+        reach, row = (
+            min(max(each.rows for each in done), staging.reach),
+            staging.depth * self._item(how),
         )
-        work.buffers += height * item * self._cuda  # the diagonal, as it is searched
-        work.reads, work.head = reads, work.head + panels_bytes * (reach + width)
+        panels = staging.left_buffers * reach + staging.right_buffers * width
+        work.buffers += prod(stack) * row * panels + self._cuda * height * self._item(how)
+        work.head += prod(stack) * row * (reach + width)
         if staging.streamed:
-            work.bus_share = 0.9 if staging.depth * item >= _LONG_ROW else 0.67
+            work.bus_share = 0.9 if row >= _LONG_ROW else 0.67
             work.tail = reach / max(1, height)
-            work.early = 0.9 if len(stages) > 1 else min(1, staging.depth / max(1, depth))
+            work.early = 0.9 if len(done) > 1 else min(1, staging.depth / max(1, done[0].depth))
+
+    def _item(self, how: Arithmetic) -> int:
+        """The bytes of an operand's entry, as kernels take it."""
+        return (how.dtype if self._cuda else accumulator_dtype(how.dtype)).itemsize
+
+    def _stage(
+        self,
+        work: Work,
+        how: Arithmetic,
+        shape: tuple[int, ...],
+        rows: slice,
+        lefts: Task,
+        rights: object,
+        triangle: Task | None = None,
+    ) -> _Stage:
+        """Adds its real flops and its uploads to `work`."""
+        staging, item, left = how.staging, self._item(how), self._panel(lefts)
+        height, across = rows.stop - rows.start, prod(shape[:-2]) * shape[-1]
+        depth, reach = left.entries // max(1, prod(left.shape[:-1])), min(height, staging.reach)
+        operands = [left, self._panel(rights)] if isinstance(rights, Task) else [left]
+        from_host = sum(read.from_host for read in operands)
+        work.flops += 2 * height * across * depth
+        work.reads += [read.tiles for read in operands]
+        kernels = left.windows
+        if from_host:
+            kernels = ceil(depth / staging.depth) * ceil(height / max(1, reach))
+        entries = left.entries + depth * across + 2 * kernels * across * reach
+        if triangle is not None:
+            # Only the panels of the named triangle are copied.
+            read, (whole, rest) = self._window(triangle), divmod(height, staging.depth)
+            copied = (height**2 + whole * staging.depth**2 + rest**2) // 2
+            from_host += copied * read.from_host // max(1, read.entries)
+            entries += copied
+            work.reads.append(read.tiles)
+            work.flops += height**2 * across
+            work.kernel_seconds += height * _SUBSTITUTION_ROW
+        work.upload += item * from_host
+        return _Stage(height, depth, kernels, item * entries)
 
     def _place_tile(
         self,
