@@ -52,7 +52,7 @@ def main(only: tuple[str, ...], repeats: int, shrink: int, pages: tuple[Path, ..
         if pages and not homes:
             raise click.ClickException(f"no page has a <!-- {name} --> ... <!-- end --> section")
         for page in homes:
-            page.write_text(marked.sub(table + "\n", page.read_text()))
+            page.write_text(marked.sub(table + "\n", page.read_text(), count=1))
 
 
 if __name__ == "__main__":
