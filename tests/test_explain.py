@@ -49,6 +49,8 @@ def assert_predicted(x, resident=False, explained=None):
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("width", [1024, 128])
 def test_bytes_and_peak(where, operation, width):
+    if where.cuda:
+        gm.topology()  # a route's first use adds a trial copy over the bus
     a, b = hosted(triangle(1024)), hosted(random((1024, width)))
     assert_predicted(OPERATIONS[operation](a, b, tile=256))
     if where.client:

@@ -55,17 +55,16 @@ class _Solver(ABC):
 
     def _right_hand_side(self, b: Any, trans: object) -> tuple[Any, DType, bool, bool]:
         """b, the result's dtype, and whether to transpose and to conjugate the triangle."""
-        op, b, triangle = (
-            check.choice(trans, "trans", check.TRANS),
-            check.array(b, "b"),
-            self._triangle,
-        )
+        op, triangle = check.choice(trans, "trans", check.TRANS), self._triangle
+        own = triangle.rows.values.dtype
+        # The general check would take a good part of a small solve's time.
+        if not ((type(b) is np.ndarray or is_cupy(b)) and b.dtype == own):
+            b = check.array(b, "b")
         if len(b.shape) not in (1, 2) or b.shape[0] != triangle.n:
             raise ValueError(
                 f"shapes {self.shape} and {b.shape} do not match: "
                 f"pass a vector or a matrix with {triangle.n} rows"
             )
-        own = triangle.rows.values.dtype
         dtype = own if b.dtype == own else check.solve_dtype(own, b.dtype)
         return b, dtype, op != "N", op == "C" and own.kind == "c"
 
