@@ -161,6 +161,12 @@ def test_the_schedules_suit_eight_gpus_on_nvlink(repository, job):
     assert 85 <= int(result.stdout.partition("% of the devices")[0].split()[-1]) <= 100
 
 
+def test_a_prediction_does_not_depend_on_the_names_of_tasks():
+    hardware = described({"workers": 8, "memory": {"device": "6 GiB"}, "hardware": {"hosts": 2}})
+    job = "solve-triangular", 32768, 32768, np.dtype(float), True, hardware.machine
+    assert len({on_described(imagined_job(*job), hardware, False) for _ in range(3)}) == 1
+
+
 def test_descriptions(repository):
     hardware = described(repository / "deploy/machines/nodes-8x8.yaml")
     assert [seat.host for seat in hardware.seats] == sorted(list(range(8)) * 8)

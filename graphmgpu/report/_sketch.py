@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from graphlib import TopologicalSorter
 from itertools import accumulate, pairwise, product
 from math import prod
 from typing import Any
@@ -18,7 +19,7 @@ from graphmgpu.algorithms._operand import Chunked, Embedded, InPlace, Operand
 from graphmgpu.backends._base import DType, is_cupy
 from graphmgpu.plan._machine import Machine
 from graphmgpu.plan._tiling import Chunks
-from graphmgpu.runtime._placement import Task, TaskRef, layers_in_order
+from graphmgpu.runtime._placement import Task, TaskRef
 from graphmgpu.runtime._shared import SHARE_FROM_BYTES
 from graphmgpu.runtime._site import Site
 
@@ -63,7 +64,8 @@ def sketch(x: da.Array, site: Site, plan_again: bool) -> Sketch:
     written = not site.clustered or (site.shares_memory and x.nbytes >= SHARE_FROM_BYTES)
     result, rebuilt = Sketch(), dict[str, da.Array]()
     result.arrays[x.name] = Tiles(x.chunks, x.dtype, is_cupy(x._meta))
-    for name, layer in layers_in_order(x):
+    for name in _layers_in_order(x):
+        layer = x.dask.layers[name]
         sink = {"sink": Nowhere()} if name == x.name and written and rebuilder(x) else {}
         if isinstance(layer, Layer) and layer.call and (plan_again or sink):
             arguments = layer.call.args
@@ -84,6 +86,13 @@ def sketch(x: da.Array, site: Site, plan_again: bool) -> Sketch:
         result.tasks.update(layer)
     result.outputs = list(flatten(rebuilt.get(x.name, x).__dask_keys__()))
     return result
+
+
+def _layers_in_order(x: da.Array) -> Iterator[str]:
+    """Each after those that it reads, and otherwise in an order that no random name decides."""
+    places = {name: at for at, name in enumerate(x.dask.layers)}
+    reads = {name: sorted(x.dask.dependencies[name], key=places.__getitem__) for name in places}
+    return iter(TopologicalSorter(reads).static_order())
 
 
 def _is_ours(x: da.Array, name: str) -> bool:

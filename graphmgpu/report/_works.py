@@ -36,7 +36,7 @@ def works_of(
     """Also returns remarks on what the costs leave out."""
     tasks, existing = as_sent(sketch.tasks, sketch.outputs)
     machine, turns = hardware.machine, {key: at for at, key in enumerate(sketch.tasks)}
-    graph: dict[Hashable, Work] = {}
+    graph: dict[Any, Work] = {}
     costs, foreign = Costs(hardware, graph), 0
     owners = {name: usual_owners(array.chunks, machine) for name, array in sketch.arrays.items()}
 
@@ -92,4 +92,5 @@ def works_of(
         costs.caveats[
             f"{foreign} tasks are dask's own; their arithmetic and memory are left out."
         ] = None
-    return graph, list(costs.caveats)
+    in_turn = sorted(graph.items(), key=lambda item: turns.get(item[0], -1))
+    return dict(in_turn), list(costs.caveats)

@@ -86,11 +86,6 @@ def transpose_of(array: da.Array) -> str | None:
     return None
 
 
-def layers_in_order(array: da.Array) -> list[tuple[str, Any]]:
-    """Each after those that it reads."""
-    return [(name, array.dask.layers[name]) for name in array.dask._toposort_layers()]
-
-
 def as_sent(graph: dict[Key, Any], outputs: list[Key]) -> tuple[dict[Key, Any], set[Key]]:
     """The tasks that dask would run for some keys, and the keys of the data that they read."""
     futures = {
