@@ -124,9 +124,9 @@ def _compute(writes: da.Array, scheduler: Client | str) -> None:
 
 def _fetch(client: Client, x: da.Array, out: HostArray, packed: Callable[..., Any]) -> None:
     boxes = _boxes(x)
-    # Nothing else refers to these futures, so a worker lets go of each tile once it is stored.
     tiles = _per_tile(x, packed, lambda _: ())
     graph = tiles.__dask_optimize__(tiles.dask, keys := list(flatten(tiles.__dask_keys__())))
+    # Nothing else refers to these futures, so a worker lets go of each tile once it is stored.
     finished = as_completed(client.get(graph, keys, sync=False))
     try:
         with progress("computing", int(x.nbytes), graph, client):

@@ -55,7 +55,6 @@ class Graph:
         self._sink = sink
         self._tasks: dict[Key, Task | Future[Any]] = {}
         self._inputs: list[Operand] = []
-        self._arrays: list[Any] = []
         self._shared: tuple[Holder, ...] = ()
 
     def key(self, purpose: str, *index: int) -> Key:
@@ -121,7 +120,6 @@ class Graph:
         """Declare an operand, before adding the tasks that use it."""
         if isinstance(operand.data, Chunked) and operand.data.array is not None:
             self._inputs.append(operand)
-            self._arrays.append(operand.data.array)
         source = operand.data.source if isinstance(operand.data, InPlace) else None
         if isinstance(source, Holder) and source not in self._shared:
             self._shared += (source,)
@@ -155,7 +153,8 @@ class Graph:
             )
         layer = Layer(self._tasks)
         layer.chunks, layer.on_device, layer.inputs = self.chunks, on_device, self._inputs
-        graph = HighLevelGraph.from_collections(self.name, layer, dependencies=self._arrays)
+        arrays: list[Any] = [x.data.array for x in self._inputs if isinstance(x.data, Chunked)]
+        graph = HighLevelGraph.from_collections(self.name, layer, dependencies=arrays)
         ndim = len(self.chunks)
         if on_device and not sketching.get():
             return DeviceArray(graph, self.name, self.chunks, meta=cupy_meta(ndim, dtype))

@@ -6,7 +6,7 @@ from itertools import permutations
 from dask.utils import format_bytes
 
 from graphmgpu.plan._machine import route_sample_bytes
-from graphmgpu.report._table import Table, as_html, as_text
+from graphmgpu.report._table import Table, Tabular
 from graphmgpu.runtime._site import current_client, members, site_of
 from graphmgpu.runtime._worker import time_route
 
@@ -30,7 +30,7 @@ class Route:
 
 
 @dataclass(frozen=True, repr=False)
-class Topology:
+class Topology(Tabular):
     devices: tuple[Device, ...]
     routes: tuple[Route, ...]
 
@@ -48,12 +48,6 @@ class Topology:
             [("worker", "host", "device", "budget", "share of work"), *devices],
             [header, *routes] if routes else "With one worker there are no routes.",
         ]
-
-    def __repr__(self) -> str:
-        return as_text(*self._blocks())
-
-    def _repr_html_(self) -> str:
-        return as_html(*self._blocks())
 
 
 def topology() -> Topology:

@@ -14,7 +14,7 @@ from graphmgpu.plan._simulation import HOST, Simulation
 from graphmgpu.plan._work import Work, peak_bound
 from graphmgpu.report._measuring import hardware_of, holdings
 from graphmgpu.report._sketch import Sketch, sketch
-from graphmgpu.report._table import Table, as_html, as_text, duration, flop_rate
+from graphmgpu.report._table import Table, Tabular, duration, flop_rate
 from graphmgpu.report._usage import COMPUTE_BOUND
 from graphmgpu.report._works import works_of
 from graphmgpu.runtime._rates import Holding
@@ -40,7 +40,7 @@ class Link:
 
 
 @dataclass(frozen=True, repr=False)
-class Explanation:
+class Explanation(Tabular):
     """A prediction. See `graphmgpu.explain`."""
 
     tasks: int
@@ -72,12 +72,6 @@ class Explanation:
             f"{format_bytes(self.bytes_moved)} moved; bottleneck: {self.bottleneck}."
         )
         return [summary, rows, *self.notes]
-
-    def __repr__(self) -> str:
-        return as_text(*self._blocks())
-
-    def _repr_html_(self) -> str:
-        return as_html(*self._blocks())
 
 
 def on_cluster(x: da.Array, client: Client | None) -> Explanation:

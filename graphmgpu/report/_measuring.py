@@ -10,7 +10,7 @@ from graphmgpu.plan._hardware import THREADS, Hardware, Scheduling, Seat
 from graphmgpu.plan._machine import route_sample_bytes
 from graphmgpu.report._works import Found
 from graphmgpu.runtime import _rates
-from graphmgpu.runtime._site import Site, members
+from graphmgpu.runtime._site import Member, Site, members
 from graphmgpu.runtime._worker import time_route
 
 _known: WeakKeyDictionary[Client, tuple[list[str], Hardware]] = WeakKeyDictionary()
@@ -28,31 +28,32 @@ def hardware_of(client: Client | None, site: Site) -> tuple[list[str], Hardware]
             "the cluster has no workers; wait for them, or describe it with cluster="
         )
     if client not in _known or _known[client][0] != ranks:
-        hosts = list(dict.fromkeys(worker.host for worker in workers.values()))
-        processors = [worker.gpu or address for address, worker in workers.items()]
-        # One of each model stands for the others.
-        timed = {worker.model: address for address, worker in workers.items()}
-        rates = client.run(_rates.measure_in_worker, workers=list(timed.values()))
-        seats = tuple(
-            Seat(w.name, hosts.index(w.host), processors.index(own), rates[timed[w.model]])
-            for w, own in zip(workers.values(), processors, strict=True)
-        )
-
-        def link(near: bool) -> float:
-            sample, others = (
-                route_sample_bytes(site.machine),
-                zip(ranks[1:], seats[1:], strict=True),
-            )
-            for sender in (address for address, seat in others if (seat.host == 0) == near):
-                return float(client.run(time_route, sender, sample, workers=ranks[:1])[ranks[0]][2])
-            return 0
-
-        peer, network = link(near=True), link(near=False)
-        _known[client] = (
-            ranks,
-            Hardware(site.machine, seats, peer or network, network, Scheduling()),
-        )
+        _known[client] = ranks, _measured(client, site, workers)
     return _known[client]
+
+
+def _measured(client: Client, site: Site, workers: dict[str, Member]) -> Hardware:
+    hosts = list(dict.fromkeys(worker.host for worker in workers.values()))
+    processors = [worker.gpu or address for address, worker in workers.items()]
+    # One of each model stands for the others.
+    timed = {worker.model: address for address, worker in workers.items()}
+    rates = client.run(_rates.measure_in_worker, workers=list(timed.values()))
+    seats = tuple(
+        Seat(w.name, hosts.index(w.host), processors.index(own), rates[timed[w.model]])
+        for w, own in zip(workers.values(), processors, strict=True)
+    )
+    first, *others = workers
+
+    def link(near: bool) -> float:
+        """Into the first worker, from one of its own host or of another. 0 if there is none."""
+        senders = [at for at in others if (workers[at].host == hosts[0]) == near]
+        if not senders:
+            return 0
+        sample = route_sample_bytes(site.machine)
+        return float(client.run(time_route, senders[0], sample, workers=[first])[first][2])
+
+    peer, network = link(near=True), link(near=False)
+    return Hardware(site.machine, seats, peer or network, network, Scheduling())
 
 
 def holdings(

@@ -13,7 +13,7 @@ from dask.utils import format_bytes
 from distributed import Client
 
 from graphmgpu.report._picture import picture
-from graphmgpu.report._table import Table, as_html, as_text, duration, flop_rate
+from graphmgpu.report._table import Table, Tabular, duration, flop_rate
 from graphmgpu.report._trace import trace
 from graphmgpu.report._usage import Track, Usage, diagnosis
 from graphmgpu.runtime import _profiling
@@ -21,7 +21,7 @@ from graphmgpu.runtime._site import current_client, members
 from graphmgpu.runtime._worker import drain
 
 
-class Profile:
+class Profile(Tabular):
     """What the devices did while the ``with`` block ran. See `graphmgpu.profile`."""
 
     def __init__(self) -> None:
@@ -121,9 +121,3 @@ class Profile:
         total = flop_rate(sum(d.flops for d in devices), self.seconds)
         models = ", ".join(dict.fromkeys(d.device for d in devices))
         return [f"{duration(self.seconds)}, {total}, on {models}", times, sizes, self.diagnosis]
-
-    def __repr__(self) -> str:
-        return as_text(*self._blocks())
-
-    def _repr_html_(self) -> str:
-        return as_html(*self._blocks())

@@ -16,6 +16,7 @@ from dask.typing import Key
 
 from graphmgpu.algorithms._layer import Layer, rebuilder, sketching
 from graphmgpu.algorithms._operand import Chunked, Embedded, InPlace, Operand
+from graphmgpu.algorithms._sparse._spread import Spread
 from graphmgpu.backends._base import DType, is_cupy
 from graphmgpu.plan._machine import Machine
 from graphmgpu.plan._tiling import Chunks
@@ -103,7 +104,7 @@ def _moved(argument: object, site: Site, rebuilt: dict[str, da.Array]) -> object
     """An argument of an operation, as it would be on the other machine."""
     if isinstance(argument, Machine):
         return site.machine
-    if isinstance(argument, Site) or hasattr(argument, "site"):
+    if isinstance(argument, Site | Spread):
         raise ValueError(
             "a sparse operation is planned for the cluster that it was made on; "
             "explain it there, with cluster=None"

@@ -1,12 +1,26 @@
 """Tables for a terminal and for a notebook."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from html import escape
 
 Table = Sequence[Sequence[str]]  # the first row is the header
 
 
-def as_text(*blocks: Table | str) -> str:
+class Tabular(ABC):
+    """Shows as text, and in a notebook as HTML."""
+
+    @abstractmethod
+    def _blocks(self) -> list[Table | str]: ...
+
+    def __repr__(self) -> str:
+        return _as_text(*self._blocks())
+
+    def _repr_html_(self) -> str:
+        return _as_html(*self._blocks())
+
+
+def _as_text(*blocks: Table | str) -> str:
     return "\n\n".join(block if isinstance(block, str) else _aligned(block) for block in blocks)
 
 
@@ -15,7 +29,7 @@ def _aligned(rows: Table) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def as_html(*blocks: Table | str) -> str:
+def _as_html(*blocks: Table | str) -> str:
     def row(cells: Sequence[str], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
