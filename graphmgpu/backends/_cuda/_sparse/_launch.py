@@ -42,4 +42,6 @@ def structure(arrays: Sequence[Tile], numbers: Sequence[int]) -> Any:
     """A C struct of pointers followed by ints, to be passed by value."""
     fields = [np.uintp] * len(arrays) + [np.intc] * len(numbers)
     layout = np.dtype([("", field) for field in fields], align=True)
-    return np.array([(*(array.data.ptr for array in arrays), *numbers)], layout)
+    filled = np.array([(*(array.data.ptr for array in arrays), *numbers)], layout)
+    # As plain bytes, or NumPy would describe each field in every launch, for longer than it takes.
+    return filled.view(f"V{layout.itemsize}")
