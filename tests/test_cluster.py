@@ -1,34 +1,21 @@
-"""Starting and stopping clusters, other people's clusters, and lost workers."""
+"""Starting and stopping a cluster on this host, and other people's clusters."""
 
 import asyncio
 import os
 import signal
+import socket
+import sys
 
 import dask
 import numpy as np
 import psutil
 import pytest
+from cluster_helpers import A, B, Program, X, alive, family, job, listening
 from distributed import Client, LocalCluster, wait
-from helpers import assert_matches, eventually, random, triangle
+from helpers import assert_matches, eventually
 
 import graphmgpu as gm
 from graphmgpu.runtime import _probe
-
-A, B = triangle(400), random((400, 400))
-X = np.linalg.solve(np.tril(A), A @ B)
-
-
-def job(tile=100):
-    return gm.solve_triangular(A, gm.matmul(A, B, tile=tile), lower=True, tile=tile)
-
-
-def family():
-    return {psutil.Process(), *psutil.Process().children(recursive=True)}
-
-
-def listening(processes):
-    connections = (each for process in processes for each in process.net_connections())
-    return {each.laddr for each in connections if each.status == psutil.CONN_LISTEN}
 
 
 @pytest.mark.parametrize("dashboard", ["on", "off"])
@@ -111,21 +98,51 @@ def test_an_asynchronous_client():
     np.testing.assert_allclose(asyncio.run(main()), X, atol=1e-12)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_tiles_of_a_killed_worker_are_rebuilt_from_numpy(backend, workers):
-    with gm.Cluster({"backend": backend, "workers": workers, "dashboard": "off"}) as cluster:
-        client = cluster.client
-        held = gm.to_device(A, tile=100).persist()
-        wait(held)
-        x = gm.solve_triangular(held, gm.matmul(held, B, tile=100), lower=True, tile=100)
-        victim = min(client.run(os.getpid).values())
-        x = x.persist()
-        os.kill(victim, signal.SIGKILL)
-        np.testing.assert_allclose(gm.to_numpy(x), X, atol=1e-12)
+def test_an_address_that_cannot_be_used_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(gm.ConfigError, match=f"port: {port} is taken"):
+            gm.Cluster({"backend": "cpu", "port": port})
+    with pytest.raises(gm.ConfigError, match=r"host: 192\.0\.2\.1 is not an address of this host"):
+        gm.Cluster({"backend": "cpu", "host": "192.0.2.1", "trusted_network": True})
 
 
-def test_the_ranks_of_a_retired_worker_pass_to_the_others():
-    with gm.Cluster({"backend": "cpu", "workers": 2, "dashboard": "off"}) as cluster:
-        planned_for_two = job()
-        cluster.client.retire_workers([min(cluster.client.nthreads())], close_workers=True)
-        assert_matches(planned_for_two, X)
+CLIENT = """
+import sys
+import numpy as np
+import graphmgpu as gm
+
+if __name__ == "__main__":
+    print("starting", flush=True)
+    with gm.Cluster({"backend": sys.argv[1], "workers": 2, "dashboard": "off"}):
+        a = np.ones((1200, 1200))
+        held = gm.to_device(a, tile=300).persist()
+        gm.to_numpy(gm.matmul(held, a))
+        print("busy", flush=True)
+        while sys.argv[2] != "exception":
+            gm.to_numpy(gm.matmul(held, held, tile=300))
+        raise ZeroDivisionError
+"""
+
+
+@pytest.mark.parametrize("end", ["exception", "ctrl-c", "ctrl-c at the start", "kill"])
+def test_nothing_outlives_the_client(backend, end, tmp_path):
+    (tmp_path / "client.py").write_text(CLIENT)
+    shared = set(os.listdir("/dev/shm"))
+    with Program(sys.executable, tmp_path / "client.py", backend, end) as client:
+        client.expect("starting")
+        if end == "ctrl-c at the start":
+            eventually(lambda: len(family(client.pid)) >= 3)
+        else:
+            client.expect("busy")
+        processes = family(client.pid)
+        if end == "kill":
+            os.kill(client.pid, signal.SIGKILL)
+        elif end != "exception":
+            os.killpg(client.pid, signal.SIGINT)  # as a terminal sends it
+        assert client.wait() != 0
+        # Ports, device memory and our shared memory, which has no name, end with their processes.
+        eventually(lambda: not alive(processes), 30)
+        assert set(os.listdir("/dev/shm")) <= shared
+        if end in ("exception", "ctrl-c"):
+            assert client.errors.count("Traceback") == 1, client.errors

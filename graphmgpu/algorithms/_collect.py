@@ -19,6 +19,7 @@ from graphmgpu.algorithms._layer import rebuilder, shared_inputs
 from graphmgpu.backends import _host
 from graphmgpu.backends._base import HostArray
 from graphmgpu.runtime._failure import until_dropped, until_written
+from graphmgpu.runtime._losses import naming_losses
 from graphmgpu.runtime._mapped import MappedArray, file_behind
 from graphmgpu.runtime._placement import Task, TaskRef
 from graphmgpu.runtime._progress import progress
@@ -42,6 +43,17 @@ def collect(x: da.Array, out: HostArray | None) -> HostArray:
     write to shared memory that this process copies, or this process fetches each tile.
     """
     client = current_client() or next((future.client for future in futures_of(x)), None)
+    with naming_losses(x):
+        site = site_of(client)
+        try:
+            return _collect(x, out, client)
+        except FileNotFoundError:
+            if not site.shares_memory or site_of(client).shares_memory:
+                raise
+        return _collect(x, out, client)  # a worker of another host has joined, and was given a tile
+
+
+def _collect(x: da.Array, out: HostArray | None, client: Client | None) -> HostArray:
     in_place = None if out is None else SharedArray.behind(out)
     if out is not None and in_place:
         if futures := futures_of(x):

@@ -56,6 +56,7 @@ class Graph:
         self._tasks: dict[Key, Task | Future[Any]] = {}
         self._inputs: list[Operand] = []
         self._shared: tuple[Holder, ...] = ()
+        self._local = sink is not None
 
     def key(self, purpose: str, *index: int) -> Key:
         return (f"{self._operation}-{purpose}-{self._token}", *index)
@@ -85,7 +86,7 @@ class Graph:
     ) -> TaskRef:
         """A task for the worker of rank `owner`. Those with an earlier `turn` have priority."""
         order = None if turn is None else (self.name, turn)
-        place = Placed(function, owner, order, self._shared, urgent)
+        place = Placed(function, owner, order, self._shared, urgent, self._local)
         self._tasks[key] = PlacedTask(key, place, *arguments)
         return TaskRef(key)
 
@@ -121,6 +122,7 @@ class Graph:
         if isinstance(operand.data, Chunked) and operand.data.array is not None:
             self._inputs.append(operand)
         source = operand.data.source if isinstance(operand.data, InPlace) else None
+        self._local |= source is not None
         if isinstance(source, Holder) and source not in self._shared:
             self._shared += (source,)
 

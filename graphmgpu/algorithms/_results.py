@@ -7,12 +7,26 @@ import numpy as np
 
 from graphmgpu.algorithms._collect import collect
 from graphmgpu.algorithms._layer import rebuilder
+from graphmgpu.runtime._losses import naming_losses
 from graphmgpu.runtime._shared import SHARE_FROM_BYTES
 from graphmgpu.runtime._site import current_client, site_of
 from graphmgpu.runtime._tasks import to_host
 
 
-class HostResult(da.Array):
+class _Result(da.Array):
+    __slots__ = ()
+
+    def compute(self, **kwargs: Any) -> Any:
+        with naming_losses(self):
+            return super().compute(**kwargs)
+
+    def _rebuild(self, *args: Any, **kwargs: Any) -> "_Result":
+        """Keep the type through `persist`."""
+        array = super()._rebuild(*args, **kwargs)
+        return type(self)(array.dask, array.name, array.chunks, meta=array._meta)
+
+
+class HostResult(_Result):
     """A dask array whose NumPy tiles reach a client on the workers' host without a socket."""
 
     __slots__ = ()
@@ -25,7 +39,7 @@ class HostResult(da.Array):
         return collect(self, np.empty(self.shape, self.dtype))
 
 
-class DeviceArray(da.Array):
+class DeviceArray(_Result):
     """A dask array that can be written to files. zarr and h5py refuse CuPy tiles, so these are
     first copied to the host. Slicing and arithmetic give plain dask arrays.
     """
@@ -40,8 +54,3 @@ class DeviceArray(da.Array):
 
     def to_hdf5(self, *args: Any, **kwargs: Any) -> Any:
         return self._on_host().to_hdf5(*args, **kwargs)
-
-    def _rebuild(self, *args: Any, **kwargs: Any) -> "DeviceArray":
-        """Keep this type through `persist`."""
-        array = super()._rebuild(*args, **kwargs)
-        return DeviceArray(array.dask, array.name, array.chunks, meta=array._meta)

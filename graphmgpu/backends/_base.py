@@ -149,6 +149,10 @@ class Backend(ABC):
         """
         return True
 
+    def fault(self) -> str | None:
+        """The error that every further use of the device by this process will give."""
+        return None
+
     def bus_id(self) -> str | None:
         """What other processes of this host call the device, if it has memory of its own."""
         return None

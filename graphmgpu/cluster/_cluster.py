@@ -1,27 +1,28 @@
 """The public Cluster."""
 
-import warnings
+import asyncio
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from importlib.util import find_spec
-from tempfile import TemporaryDirectory
 from typing import Self
 
-from dask.system import CPU_COUNT
 from distributed import Client
-from distributed.system import MEMORY_LIMIT
 
-from graphmgpu.backends._discovery import Gpu, find_gpu, visible_gpus
-from graphmgpu.cluster._launch import launch
-from graphmgpu.cluster._reading import Config, read_settings
-from graphmgpu.cluster._roster import Seat, cpu_roster, gpu_roster
-from graphmgpu.cluster._settings import ConfigError, Settings
+from graphmgpu.cluster import _local, _slurm, _ssh
+from graphmgpu.cluster._joining import reach
+from graphmgpu.cluster._reading import Config, Source, read
+from graphmgpu.cluster._seating import seats_here, summary
+from graphmgpu.cluster._settings import Settings
+from graphmgpu.cluster._tls import security
+from graphmgpu.cluster._validation import blaming
 from graphmgpu.runtime._shared import shared_pool
-from graphmgpu.runtime._site import prepare
-from graphmgpu.runtime._worker import WorkerSetup
+from graphmgpu.runtime._site import members, prepare
+
+_JOINING_SECONDS = 10
 
 
 class Cluster:
-    """Start one worker per GPU of this host, and make them dask's default cluster.
+    """Start one worker per GPU, or join a running cluster, and make it dask's default.
 
     Workers are separate processes, so a script must create the cluster under
     ``if __name__ == "__main__":``.
@@ -29,9 +30,9 @@ class Cluster:
     Parameters
     ----------
     config : path or mapping, optional
-        A YAML file, or its contents, with the keys ``backend``, ``devices``, ``workers``,
-        ``memory``, ``peer_access``, ``protocol``, ``trusted_network`` and ``dashboard``. By default
-        every visible GPU gets a worker; where there is none, CPU workers run the same graphs and a
+        A YAML file, or its contents; ``docs/clusters.md`` lists the keys. With ``scheduler``,
+        ``ssh`` or ``slurm`` the workers are on other hosts. By default every visible GPU of this
+        host gets a worker, on loopback; where there is none, CPU workers run the same graphs and a
         warning says so.
 
     Attributes
@@ -41,30 +42,40 @@ class Cluster:
     Raises
     ------
     ConfigError
-        If the settings are wrong, or ask for what this host lacks.
+        If the settings are wrong, ask for what a host lacks, or name one that cannot be reached.
     """
 
     def __init__(self, config: Config = None) -> None:
-        settings, origin = read_settings(config)
-        try:
-            self._seats = _roster(settings)
-            _check_protocol(settings, self._seats)
-        except ConfigError as error:
-            raise ConfigError(f"{origin}: {error}") from None
-        with ExitStack() as stack:
+        source = config if isinstance(config, Source) else read(config)
+        self._summary: str | None = None
+        with blaming(source.origin), ExitStack() as stack:
             stack.callback(shared_pool.clear)
-            locks = _locks(self._seats, stack)
-            workers = launch(self._seats, settings)
-            stack.callback(workers.close)
-            self.client = Client(workers)
-            stack.callback(self.client.close)
-            self.client.wait_for_workers(len(self._seats))
-            budgets = {name: seat.budget for name, seat in enumerate(self._seats)}
-            prepare(self.client, WorkerSetup(budgets, settings.peer_access, locks))
+            self.client = self._connect(source.settings, stack)
+            prepare(self.client, source.settings.worker_timeout)
             self._stack = stack.pop_all()
 
+    def _connect(self, settings: Settings, stack: ExitStack) -> Client:
+        if settings.scheduler:
+            keys = security(settings)
+            patience = min(_JOINING_SECONDS, settings.worker_timeout)
+            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a running loop
+                thread.submit(asyncio.run, reach(settings, keys, patience)).result()
+            client = Client(settings.scheduler_address, security=keys)
+        elif settings.ssh:
+            client = Client(_ssh.launch(settings, stack))
+        elif settings.slurm:
+            client = Client(jobs := _slurm.launch(settings, stack))
+        else:
+            seats = seats_here(settings)
+            client = Client(_local.launch(seats, settings, stack))
+            self._summary = summary(seats)
+        stack.callback(client.close)
+        if settings.slurm:
+            _slurm.wait_for_nodes(client, jobs, settings)
+        return client
+
     def close(self) -> None:
-        """Stop the client, the workers and the scheduler. Persisted arrays are lost."""
+        """Stop what was started; a cluster that was joined runs on. Persisted arrays are lost."""
         self._stack.close()
 
     def __enter__(self) -> Self:
@@ -74,62 +85,14 @@ class Cluster:
         self.close()
 
     def __str__(self) -> str:
-        gpus = dict.fromkeys(seat.gpu for seat in self._seats)
-        devices = ", ".join(f"{gpu.name} (GPU {gpu.id})" if gpu else "the CPU" for gpu in gpus)
-        return f"{len(self._seats)} worker{'s' * (len(self._seats) > 1)} on {devices}"
+        if self._summary:
+            return self._summary
+        if self.client.status != "running":
+            return "closed"
+        workers = members(self.client, "str()").values() if self.client.nthreads() else ()
+        models = Counter(worker.model for worker in workers)
+        kinds = (f"{count} worker{'s' * (count > 1)} on {model}" for model, count in models.items())
+        return f"{', '.join(kinds) or 'no workers'} at {self.client.scheduler_info()['address']}"
 
     def __repr__(self) -> str:
         return f"<graphmgpu.Cluster: {self}>"
-
-
-def _roster(settings: Settings) -> list[Seat]:
-    if settings.backend != "cpu":
-        visible = visible_gpus()
-        obstacle = _obstacle(visible)
-        if obstacle is None:
-            chosen = [_choose(entry, visible) for entry in settings.devices or ()]
-            return gpu_roster(settings, MEMORY_LIMIT, chosen or visible)
-        if settings.backend == "cuda":
-            raise ConfigError(f"backend is cuda, but {obstacle}; use 'backend: cpu' to do without")
-        message = f"starting CPU workers, as {obstacle}; 'backend: cpu' silences this"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    return cpu_roster(settings, MEMORY_LIMIT, CPU_COUNT)
-
-
-def _locks(seats: list[Seat], stack: ExitStack) -> dict[int, str]:
-    """For each worker that shares its GPU, the file by which they take turns."""
-    gpus = [seat.gpu.uuid if seat.gpu else None for seat in seats]
-    sharing = [name for name, gpu in enumerate(gpus) if gpu and gpus.count(gpu) > 1]
-    folder = stack.enter_context(TemporaryDirectory(prefix="graphmgpu-")) if sharing else ""
-    return {name: f"{folder}/{gpus.index(gpus[name])}" for name in sharing}
-
-
-def _check_protocol(settings: Settings, seats: list[Seat]) -> None:
-    if settings.protocol != "ucx":
-        return
-    if seats[0].gpu is None:
-        raise ConfigError("protocol: ucx is for GPU workers; use 'protocol: tcp' on the CPU")
-    if not find_spec("distributed_ucxx"):
-        raise ConfigError(
-            "protocol: ucx needs distributed-ucxx; install graphmgpu's extra ucx-cu12 or ucx-cu13"
-        )
-
-
-def _obstacle(visible: list[Gpu]) -> str | None:
-    if not visible:
-        return "no GPU is visible (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
-    if missing := [name for name in ("cupy", "dask_cuda") if not find_spec(name)]:
-        return f"{missing[0]} is not installed (install graphmgpu's extra cu12 or cu13)"
-    return None
-
-
-def _choose(entry: str, visible: list[Gpu]) -> Gpu:
-    """An index counts the visible GPUs, as it does in CUDA."""
-    if entry.isdecimal():
-        gpu = visible[int(entry)] if int(entry) < len(visible) else None
-    else:
-        gpu = find_gpu(entry)
-    if gpu is None:
-        known = ", ".join(f"{index} ({each.uuid})" for index, each in enumerate(visible))
-        raise ConfigError(f"devices: there is no GPU {entry}; choose from {known}")
-    return gpu

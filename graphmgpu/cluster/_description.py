@@ -10,7 +10,9 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from graphmgpu.backends._discovery import Gpu
 from graphmgpu.cluster._reading import Config, read_values
 from graphmgpu.cluster._roster import cpu_roster, gpu_roster
-from graphmgpu.cluster._settings import ConfigError, Section, Settings, not_a_flag, validate
+from graphmgpu.cluster._settings import ConfigError, Section, Settings
+from graphmgpu.cluster._validation import blaming, validate
+from graphmgpu.cluster._values import not_a_flag
 from graphmgpu.plan._hardware import Hardware, Rates, Scheduling, Seat
 from graphmgpu.plan._machine import GPU_LANES, Machine
 
@@ -60,16 +62,20 @@ _GPU_MEMORY, _HOST_MEMORY_EACH, _NETWORK = 80 * 2**30, 128 * 2**30, 1e9
 
 
 def described(config: Config) -> Hardware:
-    values, origin = read_values(config)
-    if not values and not isinstance(config, Mapping):
-        raise ConfigError(f"{origin}: describes nothing; write at least 'workers: 1'")
-    settings = validate(values, origin, _Description)
+    values, origin, folder = read_values(config)
+    with blaming(origin):
+        if not values and not isinstance(config, Mapping):
+            raise ConfigError("describes nothing; write at least 'workers: 1'")
+        return _hardware(validate(values, _Description, folder))
+
+
+def _hardware(settings: _Description) -> Hardware:
     given, cuda = settings.hardware, settings.backend != "cpu"
     each = len(settings.devices or ())  # GPUs of a host
     workers = settings.workers or given.hosts * (each or 1)
     if workers % given.hosts or workers > _MOST_WORKERS:
         raise ConfigError(
-            f"{origin}: workers counts those of all hosts; make it a multiple of "
+            "workers counts those of all hosts; make it a multiple of "
             f"hardware.hosts, {given.hosts}, and at most {_MOST_WORKERS}"
         )
     per_host = workers // given.hosts
@@ -77,14 +83,9 @@ def described(config: Config) -> Hardware:
     host_memory = int(given.host_memory or per_host * _HOST_MEMORY_EACH)
     memory = int(given.device_memory or _GPU_MEMORY)
     gpus = [Gpu(str(at), str(at), "described", memory) for at in range(each or per_host)]
-    try:
-        roster = (
-            gpu_roster(one_host, host_memory, gpus)
-            if cuda
-            else cpu_roster(one_host, host_memory, 1)
-        )
-    except ConfigError as error:
-        raise ConfigError(f"{origin}: {error}") from None
+    roster = (
+        gpu_roster(one_host, host_memory, gpus) if cuda else cpu_roster(one_host, host_memory, 1)
+    )
 
     stated = given.float64, given.float32, given.memory_rate, given.bus
     usual = _GPU_RATES if cuda else _CPU_RATES

@@ -1,34 +1,54 @@
 """Settings from a YAML file, a mapping or nothing."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-from graphmgpu.cluster._settings import ConfigError, Settings, validate
+from graphmgpu.cluster._settings import ConfigError, Settings
+from graphmgpu.cluster._validation import blaming, validate
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
 
-
-def read_settings(config: Config) -> tuple[Settings, str]:
-    """The settings, and what to call their origin in a message."""
-    values, origin = read_values(config)
-    return validate(values, origin, Settings), origin
+_FOR_WORKERS = ("backend", "devices", "workers", "peer_access", "trusted_network", "worker_timeout")
+_LARGEST = 2**20
 
 
-def read_values(config: Config) -> tuple[Mapping[Any, Any], str]:
+class Source(NamedTuple):
+    settings: Settings
+    origin: str  # what to call them in a message
+
+
+def read(config: Config, **overrides: Any) -> Source:
+    values, origin, folder = read_values(config)
+    with blaming(origin):
+        return Source(validate({**values, **overrides}, Settings, folder), origin)
+
+
+def read_values(config: Config) -> tuple[Mapping[Any, Any], str, Path]:
+    """The values, their origin, and the folder to which their paths are relative."""
     if config is None or isinstance(config, Mapping):
-        return config or {}, "cluster settings"
+        return config or {}, "cluster settings", Path()
     if not isinstance(config, str | os.PathLike):
         raise ConfigError(f"pass a YAML file's path, a mapping or nothing; not {config!r}")
-    origin = os.fspath(config)
+    origin, path = os.fspath(config), Path(os.path.expanduser(config))
     try:
-        # Given bytes, PyYAML finds UTF-8 or UTF-16 by the byte order mark.
-        values = yaml.load(Path(origin).expanduser().read_bytes(), _Loader)
+        with path.open("rb") as file:
+            content = file.read(_LARGEST + 1)
     except OSError as error:
         raise ConfigError(f"{origin}: cannot be read: {error.strerror}") from None
+    return parse(content, origin), origin, path.parent
+
+
+def parse(content: bytes, origin: str) -> Mapping[Any, Any]:
+    if len(content) > _LARGEST:
+        raise ConfigError(f"{origin}: is over 1 MiB, so it cannot be settings; name a YAML file")
+    try:
+        # Given bytes, PyYAML finds UTF-8 or UTF-16 by the byte order mark.
+        values = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = "a tab; use spaces" if r"'\t'" in str(error.problem) else error.problem
@@ -39,7 +59,18 @@ def read_values(config: Config) -> tuple[Mapping[Any, Any], str]:
         raise ConfigError(f"{origin}: a value cannot be read: {error}") from None
     if not isinstance(values, Mapping | None):
         raise ConfigError(f"{origin}: write one 'key: value' on each line, such as 'workers: 2'")
-    return values or {}, origin
+    return values or {}
+
+
+def for_workers(settings: Settings) -> dict[str, Any]:
+    """What another host needs to start its workers, as JSON can carry it."""
+    written = settings.model_fields_set
+    sent = {key: getattr(settings, key) for key in _FOR_WORKERS if key in written}
+    if "memory" in written:
+        sent["memory"] = {key: str(amount) for key, amount in settings.memory}
+    if settings.tls:
+        sent["tls"] = {key: str(path) for key, path in settings.tls}
+    return sent
 
 
 class _Loader(yaml.SafeLoader):
@@ -62,3 +93,16 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+    def construct_yaml_int(self, node: Any) -> Any:
+        """YAML 1.1 reads 12:00:00 in base 60, and 010 in base 8."""
+        if ":" in node.value:
+            return node.value
+        return (
+            int(node.value)
+            if re.fullmatch("[0-9]+", node.value)
+            else super().construct_yaml_int(node)
+        )
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)

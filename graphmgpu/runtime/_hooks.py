@@ -16,29 +16,45 @@ from distributed.comm import Comm
 from distributed.core import Status
 from distributed.metrics import time
 from distributed.worker_state_machine import (
+    ExecuteFailureEvent,
+    GatherDepFailureEvent,
     GatherDepNetworkFailureEvent,
     GatherDepSuccessEvent,
     StateMachineEvent,
 )
 
 from graphmgpu.plan._routes import DASK
+from graphmgpu.runtime._attempts import Attempts
+from graphmgpu.runtime._health import Health
 from graphmgpu.runtime._links import Links
+from graphmgpu.runtime._losses import UNDELIVERED
 from graphmgpu.runtime._parcels import PARCEL_FROM_BYTES, is_plain_array
 from graphmgpu.runtime._placement import place_of
 from graphmgpu.runtime._recording import note, recorders
 from graphmgpu.runtime._serialization import host_copies
 from graphmgpu.runtime._spans import Span
 from graphmgpu.runtime._tasks import store_tile, to_host, to_shared
+from graphmgpu.runtime._terms import Terms
 from graphmgpu.runtime._transport import Transport, until_made
 
 logger = logging.getLogger(__name__)
 
+_RUNNING = Status.running, Status.paused
+
+
+def _unreachable(peer: str, total_nbytes: int) -> StateMachineEvent:
+    return GatherDepNetworkFailureEvent(
+        worker=peer, total_nbytes=total_nbytes, stimulus_id=f"unreachable-{time()}"
+    )
+
 
 class Hooks:
-    def __init__(self, worker: Worker, cuda: bool, peer_access: bool) -> None:
+    def __init__(self, worker: Worker, cuda: bool, terms: Terms) -> None:
         self._worker = worker
         self._transport = Transport(worker, cuda)
-        self.links = Links(worker, self._transport, peer_access)
+        self.links = Links(worker, self._transport, terms.peer_access)
+        self._attempts = Attempts(terms.patience)
+        self._health = Health(worker)
         self.bytes_by_route: Counter[str] = Counter()
         vars(worker).update(gather_dep=self._gather_dep, execute=self._execute)
         worker.handlers["get_data"] = self._get_data
@@ -47,22 +63,43 @@ class Hooks:
         worker = self._worker
         del worker.gather_dep, worker.execute
         worker.handlers["get_data"] = worker.get_data
+        self._health.close()
         self.links.close()
         self._transport.close()
 
     async def _gather_dep(
         self, peer: str, to_gather: Collection[Key], total_nbytes: int, *, stimulus_id: str
     ) -> StateMachineEvent:
+        """dask tries for ever after a network error, and hangs after any other. So each counts as
+        the first kind here, until the scheduler is asked to fail the tasks that need the tiles.
+        """
+        worker, event = self._worker, await self._fetch(peer, to_gather, total_nbytes, stimulus_id)
+        if isinstance(event, GatherDepSuccessEvent):
+            self._attempts.succeeded(peer)
+        failed = isinstance(event, GatherDepNetworkFailureEvent | GatherDepFailureEvent)
+        if not failed or worker.status not in _RUNNING:
+            return event
+        error = event.exception_text if isinstance(event, GatherDepFailureEvent) else None
+        if error:
+            await self._health.check()
+        if self._attempts.exhausted(peer, unreachable=error is None):
+            cause = error or "it cannot be reached; workers need open ports between each other"
+            memory = cause.partition("(")[0].endswith("MemoryError")
+            about = {"keys": list(to_gather), "sender": peer, "receiver": worker.address}
+            worker.log_event(UNDELIVERED, about | {"cause": cause, "memory": memory})
+        return _unreachable(peer, total_nbytes)
+
+    async def _fetch(
+        self, peer: str, to_gather: Collection[Key], total_nbytes: int, stimulus_id: str
+    ) -> StateMachineEvent:
         worker = self._worker
-        if total_nbytes >= PARCEL_FROM_BYTES and worker.status in (Status.running, Status.paused):
+        if total_nbytes >= PARCEL_FROM_BYTES and worker.status in _RUNNING:
             try:
                 route = (await self.links.route_from(peer)).route
                 if route != DASK:
                     return await self._borrow(peer, route, to_gather, total_nbytes)
             except OSError:
-                return GatherDepNetworkFailureEvent(
-                    worker=peer, total_nbytes=total_nbytes, stimulus_id=f"unreachable-{time()}"
-                )
+                return _unreachable(peer, total_nbytes)
             except Exception as error:
                 # dask's own attempt either works or reports the failure in the way dask expects.
                 logger.info("Fetching from %s through dask, after %r", peer, error)
@@ -105,6 +142,8 @@ class Hooks:
     ) -> Any:
         """A transport that reads device memory must not find a tile half made."""
         on_device = getattr(self._worker.data, "device", {})
+        if any(key in on_device for key in keys):
+            await self._health.check()  # a client would get the error, and not ask again
         for key in keys:
             await until_made(on_device.get(key))
         return await self._worker.get_data(comm, keys, who, serializers)
@@ -114,4 +153,7 @@ class Hooks:
         task = getattr(worker.state.tasks.get(key), "run_spec", None)
         collects = any(getattr(task, "func", None) is f for f in (store_tile, to_host, to_shared))
         with host_copies(collects or place_of(task) is not None):
-            return await type(worker).execute(worker, key, stimulus_id=stimulus_id)
+            event = await type(worker).execute(worker, key, stimulus_id=stimulus_id)
+        if isinstance(event, ExecuteFailureEvent):
+            await self._health.check()
+        return event

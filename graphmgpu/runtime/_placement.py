@@ -3,7 +3,7 @@
 Layer annotations are lost when an array is optimized, and fusion renames keys. So a task carries
 its own place and refuses to be fused, and a scheduler plugin applies the place when the graph
 arrives. This leans on parts of dask that are not public API; such use is kept to this module,
-`_replicas` and `_hooks`.
+`_replicas`, `_losses` and `_hooks`.
 """
 
 import time
@@ -15,11 +15,13 @@ from weakref import WeakSet
 
 import dask.array as da
 import numpy as np
+import psutil
 from dask._task_spec import DataNode, List, Task, TaskRef, convert_legacy_graph
 from dask.blockwise import Blockwise
 from dask.typing import Key
 from dask.utils import funcname
 from distributed import Future, Scheduler, SchedulerPlugin
+from distributed.comm import get_address_host
 from distributed.scheduler import TaskState
 
 from graphmgpu.runtime._recording import running_key
@@ -45,6 +47,8 @@ class Placed:
     shared: tuple[Holder, ...]
     #: It takes no time and others wait for it, so it goes before all real work.
     urgent: bool = False
+    #: It may use memory or files that only the scheduler's own host has.
+    local: bool = False
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
@@ -110,6 +114,8 @@ class Placement(SchedulerPlugin):
         workers = sorted(scheduler.workers.values(), key=lambda w: (len(str(w.name)), str(w.name)))
         self.seats: list[str | None] = [worker.address for worker in workers]
         self._bound: WeakSet[TaskState] = WeakSet()
+        self._near = set(filter(_is_on_this_host, scheduler.workers))
+        self._had_near = bool(self._near)
 
     def update_graph(self, scheduler: Scheduler, *, tasks: list[Key], **_: Any) -> None:
         turns: dict[str, list[tuple[TaskState, float]]] = defaultdict(list)
@@ -131,6 +137,9 @@ class Placement(SchedulerPlugin):
                 state.priority = (*state.priority[:-1], state.priority[-1] - _AHEAD)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        if _is_on_this_host(worker):
+            self._near.add(worker)
+            self._had_near = True
         if None in self.seats:
             self.seats[self.seats.index(None)] = worker
         else:
@@ -138,6 +147,7 @@ class Placement(SchedulerPlugin):
         self._rebind(scheduler)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        self._near.discard(worker)
         self.seats = [None if seat == worker else seat for seat in self.seats]
         self._rebind(scheduler)
 
@@ -152,13 +162,21 @@ class Placement(SchedulerPlugin):
     def _bind(self, states: Iterable[TaskState]) -> None:
         for state in states:
             if place := place_of(state.run_spec):
-                state.worker_restrictions = {self.address_of(place.owner)}
+                state.worker_restrictions = {self.address_of(place.owner, place.local)}
 
-    def address_of(self, rank: int) -> str:
-        if self.seats and (seat := self.seats[rank % len(self.seats)]):
-            return seat
-        alive = [seat for seat in self.seats if seat]
-        return alive[rank % len(alive)] if alive else "a worker that has yet to join"
+    def address_of(self, rank: int, local: bool = False) -> str:
+        def can_run(seat: str | None) -> bool:
+            return seat is not None and (seat in self._near or not (local and self._had_near))
+
+        if self.seats and can_run(seat := self.seats[rank % len(self.seats)]):
+            return str(seat)
+        able = list(filter(can_run, self.seats))
+        return str(able[rank % len(able)]) if able else "a worker that has yet to join"
+
+
+def _is_on_this_host(address: str) -> bool:
+    own = {each.address for interface in psutil.net_if_addrs().values() for each in interface}
+    return (host := get_address_host(address)) in own or host.startswith("127.")
 
 
 class Leases(SchedulerPlugin):

@@ -62,6 +62,12 @@ def device(needs_cuda: bool = False) -> Device:
         return _devices[cuda]
 
 
+def device_fault() -> str | None:
+    """Why this process can compute no more, if it has begun to."""
+    own = _devices.get(bool(_role and _role.cuda))
+    return own.backend.fault() if own else None
+
+
 def _new_device(cuda: bool, budget: int | None) -> Device:
     if not cuda:
         return Device(CpuBackend(), budget)

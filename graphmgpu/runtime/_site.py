@@ -1,6 +1,7 @@
 """Where a graph that is built now will run: the current cluster, or this process."""
 
 import socket
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from graphmgpu.backends import _notices
 from graphmgpu.backends._base import DType
 from graphmgpu.plan._machine import DEFAULT_SHARE, GPU_LANES, Machine
 from graphmgpu.runtime import _probe, _serialization, _speed
+from graphmgpu.runtime._losses import Losses
 from graphmgpu.runtime._placement import WORKERS_CHANGED, Leases, Placement, seating
 from graphmgpu.runtime._process import own_gpu
 from graphmgpu.runtime._replicas import Replicas
@@ -46,6 +48,7 @@ class _Survey:
     scheduler says that the workers have changed.
     """
 
+    patience: float | None  # for a first worker; None on the user's own cluster
     site: Site | None = None
     changes: int = 0
 
@@ -76,11 +79,11 @@ def site_of(client: Client | None) -> Site:
     if client.asynchronous:
         return unknown  # nothing can be awaited here; the results are right, only not placed
     if client not in _surveys:
-        prepare(client, WorkerSetup())
+        prepare(client, None)
     survey = _surveys[client]
     site, changes = survey.site, survey.changes
     if site is None:
-        site = _ask(client) or unknown
+        site = _ask_in_time(client, survey.patience) or unknown
         if changes == survey.changes:
             survey.site = site
     return site
@@ -112,15 +115,28 @@ def members(client: Client | None, caller: str) -> dict[str, Member]:
     }
 
 
-def prepare(client: Client, setup: WorkerSetup) -> None:
+def prepare(client: Client, patience: float | None) -> None:
     """Install the plugins, unless another client of this cluster already has."""
-    survey = _Survey()
+    survey = _Survey(patience)
     client.subscribe_topic(WORKERS_CHANGED, survey.forget)
     client.subscribe_topic(_notices.TOPIC, lambda event: _notices.warn_once(*event[1]))
-    for plugin in Placement(), Leases(), Replicas(), setup:
+    for plugin in Placement(), Leases(), Replicas(), Losses(patience), WorkerSetup():
         client.register_plugin(plugin)
     _serialization.install()
     _surveys[client] = survey
+
+
+def _ask_in_time(client: Client, patience: float | None) -> Site | None:
+    """A plan needs the workers' devices and budgets, so it waits while all of them restart."""
+    deadline = time.monotonic() + (patience or 0)
+    while (site := _ask(client)) is None and patience:
+        if time.monotonic() > deadline:
+            raise RuntimeError(
+                f"the cluster has had no worker for {patience:g} s "
+                "(worker_timeout); start some with 'graphmgpu cluster worker'"
+            )
+        time.sleep(0.1)
+    return site
 
 
 def _ask(client: Client) -> Site | None:

@@ -1,7 +1,6 @@
 """The worker plugin, and what a worker reports about itself."""
 
 import socket
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,6 +15,7 @@ from graphmgpu.plan._machine import DEFAULT_SHARE, GPU_LANES, Machine
 from graphmgpu.runtime import _probe, _process, _serialization, _speed
 from graphmgpu.runtime._hooks import Hooks
 from graphmgpu.runtime._shared import shared_pool
+from graphmgpu.runtime._terms import terms_of
 from graphmgpu.runtime._turns import Turns
 
 hooks: WeakKeyDictionary[Worker, Hooks] = WeakKeyDictionary()
@@ -27,23 +27,13 @@ class WorkerSetup(WorkerPlugin):
     name = "graphmgpu-setup"
     idempotent = True
 
-    def __init__(
-        self,
-        budgets: Mapping[Any, int] | None = None,
-        peer_access: bool = True,
-        locks: Mapping[Any, str] | None = None,
-    ) -> None:
-        self.budgets = budgets or {}  # by worker name; only these are enforced
-        self.peer_access = peer_access
-        self.locks = locks or {}  # by worker name, a file that all workers of its GPU have
-
     def setup(self, worker: Worker) -> None:
-        cuda, lock = _is_dask_cuda(worker), self.locks.get(worker.name)
+        cuda, terms = _is_dask_cuda(worker), terms_of(worker)
         spill_one = getattr(worker.data, "spill_one", None)
-        turns = Turns(lock) if lock else None
-        _process.configure(_process.Role(cuda, self.budgets.get(worker.name), spill_one, turns))
+        turns = Turns(terms.lock) if terms.lock else None
+        _process.configure(_process.Role(cuda, terms.budget, spill_one, turns))
         _serialization.install()
-        hooks[worker] = Hooks(worker, cuda, self.peer_access)
+        hooks[worker] = Hooks(worker, cuda, terms)
         if worker.nanny:  # it has a process to itself
             _notices.redirect(partial(_warn_clients, worker))
             private_pool.limit = shared_pool.limit = _host_limit(worker) // 8
@@ -79,8 +69,7 @@ class Report(NamedTuple):
 def report(challenge: tuple[Any, ...], dask_worker: Worker) -> Report:
     gpu = visible_gpus()[0] if _is_dask_cuda(dask_worker) else None
     host_limit = _host_limit(dask_worker)
-    setup = dask_worker.plugins.get(WorkerSetup.name)
-    budget = setup.budgets.get(dask_worker.name) if isinstance(setup, WorkerSetup) else None
+    budget = terms_of(dask_worker).budget
     if gpu and budget is None:
         # On the user's own cluster, the point at which dask-cuda spills stands for the budget.
         spill_at = getattr(getattr(dask_worker.data, "device_buffer", None), "n", None)

@@ -29,6 +29,9 @@ from graphmgpu.plan._tiling import even
 # For float32 it is the other way round.
 _FASTEST_SIDE = 8192
 
+#: The errors that last as long as the process: of memory checks and links, and of a kernel's run.
+_FATAL = {214, 220, 226, 700, 702, 709, 710, *range(714, 720), 721, 999}
+
 
 class CudaEvent:
     def __init__(self, stream: Any) -> None:
@@ -187,6 +190,10 @@ class CudaBackend(Backend):
             return True
         current.synchronize()
         return False
+
+    def fault(self) -> str | None:
+        status = cupy.cuda.runtime.streamQuery(0)
+        return str(cupy.cuda.runtime.CUDARuntimeError(status)) if status in _FATAL else None
 
     def bus_id(self) -> str:
         return _peer.bus_id()

@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command itself, and its subcommands that show what a cluster does."""
 
 import warnings
 from typing import Any, get_args
@@ -7,6 +7,7 @@ import click
 import numpy as np
 
 from graphmgpu import _demo
+from graphmgpu._cli import _cluster
 from graphmgpu.api import _topology
 from graphmgpu.cluster._cluster import Cluster
 from graphmgpu.cluster._description import described
@@ -35,6 +36,8 @@ class _Commands(click.Group):
                 return super().invoke(ctx)
             except (ConfigError, MemoryError) as error:
                 raise _BadInput(str(error)) from None
+            except click.exceptions.NoArgsIsHelpError:
+                raise
             except click.UsageError as error:
                 raise _BadInput(error.format_message()) from None
 
@@ -44,6 +47,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Blocked matmul and triangular solves on GPUs, as dask task graphs."""
 
+
+main.add_command(_cluster.cluster)
 
 _config = click.option(
     "--config", metavar="FILE", help="Cluster settings in YAML. Default: every GPU."

@@ -1,0 +1,93 @@
+"""The workers of this host, for a scheduler that runs elsewhere."""
+
+import asyncio
+import logging
+import os
+import socket
+import uuid
+from collections.abc import Generator
+from contextlib import ExitStack
+from typing import Any, Self
+
+from distributed import Nanny
+from distributed.comm import get_address_host
+from distributed.utils import get_ip
+
+from graphmgpu.cluster import _seating
+from graphmgpu.cluster._joining import reach
+from graphmgpu.cluster._roster import Seat
+from graphmgpu.cluster._scheduler import UNSEEN_HTTP, require_port
+from graphmgpu.cluster._settings import Settings
+from graphmgpu.cluster._tls import security
+from graphmgpu.cluster._values import EVERY_INTERFACE
+from graphmgpu.plan._machine import GPU_LANES
+from graphmgpu.runtime._terms import Terms
+
+#: The topic on which a host says that all its workers have joined.
+HOST_READY = "graphmgpu-host"
+
+
+class Host:
+    """It is awaited, watched and closed like one dask worker."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.seats = _seating.seats_here(settings)
+        self._settings = settings
+        self._security = security(settings)
+        self._nannies: list[Nanny] = []
+        self._stack = ExitStack()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._start().__await__()
+
+    async def _start(self) -> Self:
+        settings, address = self._settings, self._settings.scheduler_address
+        await reach(settings, self._security, settings.worker_timeout)
+        host = settings.host
+        if host in (None, EVERY_INTERFACE):
+            host = get_ip(get_address_host(address))  # the address that faces the scheduler
+        require_port(host, None)
+        options: dict[str, Any] = {
+            "host": host,
+            "security": self._security,
+            "dashboard": False,
+            "dashboard_address": UNSEEN_HTTP,
+            "silence_logs": logging.WARNING,
+        }
+        # Hosts may share a name, and one host may join twice.
+        prefix = f"{socket.gethostname().partition('.')[0]}-{uuid.uuid4().hex[:4]}"
+        terms = _seating.terms_of(self.seats, settings, self._stack)
+        with _seating.spawning(self.seats):
+            for number, (seat, own) in enumerate(zip(self.seats, terms, strict=True)):
+                self._nannies.append(self._nanny(seat, own, name=f"{prefix}-{number}", **options))
+            await asyncio.gather(*self._nannies)
+        self._nannies[0].log_event(HOST_READY, prefix)
+        return self
+
+    def _nanny(self, seat: Seat, terms: Terms, **options: Any) -> Nanny:
+        address = self._settings.scheduler_address
+        options["memory_limit"] = seat.host_limit
+        if seat.gpu is None:
+            return Nanny(address, nthreads=1, plugins=[terms], **options)
+        from dask_cuda import CUDAWorker
+        from dask_cuda.utils import cuda_visible_devices
+
+        # dask-cuda makes one worker for each device that this variable has.
+        with _seating.variables_restored("CUDA_VISIBLE_DEVICES"):
+            os.environ["CUDA_VISIBLE_DEVICES"] = str(seat.gpu.id)
+            options |= _seating.transport(self._settings)
+            nanny: Nanny = CUDAWorker(address, nthreads=GPU_LANES, **options).nannies[0]
+        devices = _seating.device_ids(self.seats)  # a worker must see the GPUs that it reads from
+        nanny.env["CUDA_VISIBLE_DEVICES"] = cuda_visible_devices(
+            devices.index(seat.gpu.id), devices
+        )
+        _seating.tailor(seat, terms, nanny.worker_kwargs, nanny.env)
+        return nanny
+
+    async def finished(self) -> None:
+        """Until the scheduler has retired all workers, or has gone."""
+        await asyncio.gather(*(nanny.finished() for nanny in self._nannies))
+
+    async def close(self) -> None:
+        with self._stack:
+            await asyncio.gather(*(nanny.close() for nanny in self._nannies))
