@@ -29,24 +29,20 @@ def jobs(n, tile):
     a, b = triangle(n), random((n, n))
     factor = scipy.sparse.tril(grid(200), format="csr")
     rhs = random((factor.shape[0], 8))
+
+    def held(x):
+        return gm.to_device(x, tile=tile)
+
+    x = scipy.linalg.solve_triangular(a, b)
     return [
-        (
-            lambda: gm.matmul(gm.to_device(a, tile=tile), gm.to_device(b, tile=tile), tile=tile),
-            a @ b,
-        ),
-        (
-            lambda: gm.solve_triangular(a, gm.to_device(b, tile=tile), lower=True, tile=tile),
-            scipy.linalg.solve_triangular(a, b, lower=True),
-        ),
-        (lambda: gm.matmul(a, b, tile=tile), a @ b),
-        (
-            lambda: gm.solve_triangular(a, b, tile=tile),
-            scipy.linalg.solve_triangular(a, b),
-        ),
+        (lambda: gm.matmul(held(a), held(b), tile=tile), a @ b),
+        (lambda: gm.solve_triangular(a, held(b), tile=tile), x),
         (
             lambda: gm.TriangularSolver(factor, lower=True, parts=4).solve(rhs),
             scipy.sparse.linalg.spsolve_triangular(factor, rhs, lower=True),
         ),
+        (lambda: gm.matmul(a, b, tile=tile), a @ b),
+        (lambda: gm.solve_triangular(a, b, tile=tile), x),
     ]
 
 
@@ -75,9 +71,9 @@ def test_a_worker_killed_at_random_moments(backend):
     """A round counts only if the kill came before the answer."""
     rng, cases, victim, rounds, slowest = np.random.default_rng(0), jobs(1200, 300), None, 0, 0
     with cluster_of(backend, 2) as cluster:
-        usual = [min(check(*case), check(*case)) for case in cases]
+        usual = [min(check(*case), check(*case)) for case in cases[:FAULTS]]
         while rounds < FAULTS:
-            case = 2 * rounds % len(cases)
+            case = rounds % len(cases)
             target = int(rng.choice(sorted(pids(cluster.client, 2, victim).values())))
             killed = []
 
@@ -149,7 +145,7 @@ def _slowly(tile):
 
 
 def test_workers_retire_and_join_in_the_middle_of_a_job():
-    with cluster_of("cpu", 2, worker_timeout="3 s") as cluster:
+    with cluster_of("cpu", 2, worker_timeout="2 s") as cluster:
         client, planned_for_two = cluster.client, job()
         slow = da.from_array(B, 50).map_blocks(_slowly, meta=B[:0, :0])
         x = gm.solve_triangular(A, gm.matmul(A, slow, tile=50), lower=True, tile=50).persist()
@@ -166,7 +162,7 @@ def test_workers_retire_and_join_in_the_middle_of_a_job():
             os.kill(pid, signal.SIGKILL)
         with pytest.raises(RuntimeError, match=r"no worker has come.*lost was worker \d \(tcp:"):
             planned_for_two.compute()
-        with pytest.raises(RuntimeError, match=r"no worker for 3 s \(worker_timeout\)"):
+        with pytest.raises(RuntimeError, match=r"no worker for 2 s \(worker_timeout\)"):
             job()
 
 

@@ -90,7 +90,7 @@ class Cluster:
         if self.client.status != "running":
             return "closed"
         workers = members(self.client, "str()").values() if self.client.nthreads() else ()
-        models = Counter(worker.model for worker in workers)
+        models = Counter(worker.model if worker.gpu else "the CPU" for worker in workers)
         kinds = (f"{count} worker{'s' * (count > 1)} on {model}" for model, count in models.items())
         return f"{', '.join(kinds) or 'no workers'} at {self.client.scheduler_info()['address']}"
 

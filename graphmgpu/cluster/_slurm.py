@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from distributed import Client, SpecCluster
+from distributed.core import Status
 from distributed.utils import get_ip
 
 from graphmgpu.cluster._host import HOST_READY
@@ -40,6 +41,10 @@ def _job(settings: Settings) -> tuple[Any, dict[str, Any]]:
                 f"--scheduler {scheduler} <<'SETTINGS'\n{text}\nSETTINGS"
             )
 
+        async def close(self) -> None:
+            await super().close()
+            self.status = Status.closed  # also if sbatch has refused it, or dask cannot close
+
     return Job, {
         "job_name": "graphmgpu",
         "queue": slurm.queue,
@@ -47,7 +52,7 @@ def _job(settings: Settings) -> tuple[Any, dict[str, Any]]:
         "walltime": slurm.walltime,
         "processes": 1,
         "cores": slurm.cores or _CORES_PER_GPU * gpus or settings.workers or 2,
-        "memory": slurm.memory or 1,  # dask-jobqueue insists on a number
+        "memory": slurm.memory or "1 GiB",  # dask-jobqueue insists on a number
         "job_directives_skip": [] if slurm.memory else ["--mem="],
         "job_extra_directives": [*[f"--gres=gpu:{gpus}"] * bool(gpus), *slurm.directives],
         "job_script_prologue": list(slurm.setup),

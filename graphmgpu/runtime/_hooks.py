@@ -93,10 +93,11 @@ class Hooks:
         self, peer: str, to_gather: Collection[Key], total_nbytes: int, stimulus_id: str
     ) -> StateMachineEvent:
         worker = self._worker
-        if total_nbytes >= PARCEL_FROM_BYTES and worker.status in _RUNNING:
+        if worker.status in _RUNNING:
             try:
-                route = (await self.links.route_from(peer)).route
-                if route != DASK:
+                if total_nbytes < PARCEL_FROM_BYTES:
+                    worker.rpc.reuse(peer, await self._transport.connect(peer))  # it fails sooner
+                elif (route := (await self.links.route_from(peer)).route) != DASK:
                     return await self._borrow(peer, route, to_gather, total_nbytes)
             except OSError:
                 return _unreachable(peer, total_nbytes)

@@ -3,7 +3,7 @@
 Layer annotations are lost when an array is optimized, and fusion renames keys. So a task carries
 its own place and refuses to be fused, and a scheduler plugin applies the place when the graph
 arrives. This leans on parts of dask that are not public API; such use is kept to this module,
-`_replicas`, `_losses` and `_hooks`.
+`_replicas`, `_losses`, `_history` and `_hooks`.
 """
 
 import time

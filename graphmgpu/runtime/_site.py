@@ -18,6 +18,7 @@ from graphmgpu.backends import _notices
 from graphmgpu.backends._base import DType
 from graphmgpu.plan._machine import DEFAULT_SHARE, GPU_LANES, Machine
 from graphmgpu.runtime import _probe, _serialization, _speed
+from graphmgpu.runtime._history import ShortHistory
 from graphmgpu.runtime._losses import Losses
 from graphmgpu.runtime._placement import WORKERS_CHANGED, Leases, Placement, seating
 from graphmgpu.runtime._process import own_gpu
@@ -120,7 +121,14 @@ def prepare(client: Client, patience: float | None) -> None:
     survey = _Survey(patience)
     client.subscribe_topic(WORKERS_CHANGED, survey.forget)
     client.subscribe_topic(_notices.TOPIC, lambda event: _notices.warn_once(*event[1]))
-    for plugin in Placement(), Leases(), Replicas(), Losses(patience), WorkerSetup():
+    for plugin in (
+        Placement(),
+        Leases(),
+        Replicas(),
+        Losses(patience),
+        ShortHistory(),
+        WorkerSetup(),
+    ):
         client.register_plugin(plugin)
     _serialization.install()
     _surveys[client] = survey

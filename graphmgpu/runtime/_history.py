@@ -1,0 +1,45 @@
+"""Bounds on what dask's scheduler remembers of finished jobs. This is not public API."""
+
+from collections import deque
+from typing import Any
+
+from distributed import Scheduler, SchedulerPlugin
+
+_UNNAMED = ("default",)
+
+
+class ShortHistory(SchedulerPlugin):
+    name = "graphmgpu-history"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        for worker in scheduler.workers:
+            self.add_worker(scheduler, worker)
+        if extension := scheduler.extensions.get("spans"):
+            count = extension.heartbeat
+
+            def heartbeat(worker: Any, metrics: dict[Any, float]) -> None:
+                """Workers report late, and would be closed for naming a span that has gone."""
+                count(worker, {key: n for key, n in metrics.items() if key[1] in extension.spans})
+
+            extension.heartbeat = heartbeat
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        """The last thousand messages to a worker are kept, with any operands inside them."""
+        scheduler.stream_comms[worker].recent_message_log = deque(maxlen=0)
+
+    def update_graph(self, scheduler: Scheduler, **_: Any) -> None:
+        """Each job gets a span, which is never dropped. Those that the user has named stay."""
+        if not (extension := scheduler.extensions.get("spans")):
+            return
+        unnamed = extension.spans_search_by_name[_UNNAMED]
+        for span in unnamed[: -(scheduler.computations.maxlen or 1)]:
+            # A group that still has tasks may get more, and would look for its span.
+            if not (span.children or any(g.name in scheduler.task_groups for g in span.groups)):
+                del extension.spans[span.id]
+                for spans in (
+                    unnamed,
+                    extension.spans_search_by_tag["default"],
+                    extension.root_spans,
+                ):
+                    spans.remove(span)
