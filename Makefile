@@ -8,13 +8,16 @@ COMMA := ,
 EXTRAS := dev$(if $(GPU),$(COMMA)$(GPU)$(COMMA)benchmark)
 INSTALLED := $(VENV)/installed-$(or $(GPU),cpu)
 
-.PHONY: demo test memcheck lint benchmark
+.PHONY: demo test faults memcheck lint benchmark
 
 demo: $(INSTALLED)
 	@$(VENV)/bin/graphmgpu demo
 
 test: $(INSTALLED)
 	$(VENV)/bin/python -m pytest $(ARGS)
+
+faults: $(INSTALLED)
+	GRAPHMGPU_TEST_FAULTS=50 $(VENV)/bin/python -m pytest tests/test_losses.py -k random_moments -s
 
 memcheck: $(INSTALLED)
 	compute-sanitizer --tool memcheck --error-exitcode 1 $(VENV)/bin/python -m pytest --no-pool \

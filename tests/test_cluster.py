@@ -119,16 +119,21 @@ if __name__ == "__main__":
         held = gm.to_device(a, tile=300).persist()
         gm.to_numpy(gm.matmul(held, a))
         print("busy", flush=True)
-        while sys.argv[2] != "exception":
+        for _ in range(3 if sys.argv[2] == "exception" else 10000):
             gm.to_numpy(gm.matmul(held, held, tile=300))
         raise ZeroDivisionError
 """
 
 
+def in_dev_shm(pid):
+    """The inodes that a process has mapped there: multiprocessing's semaphores."""
+    with open(f"/proc/{pid}/maps") as maps:
+        return {int(line.split()[4]) for line in maps if " /dev/shm/" in line}
+
+
 @pytest.mark.parametrize("end", ["exception", "ctrl-c", "ctrl-c at the start", "kill"])
 def test_nothing_outlives_the_client(backend, end, tmp_path):
     (tmp_path / "client.py").write_text(CLIENT)
-    shared = set(os.listdir("/dev/shm"))
     with Program(sys.executable, tmp_path / "client.py", backend, end) as client:
         client.expect("starting")
         if end == "ctrl-c at the start":
@@ -136,6 +141,7 @@ def test_nothing_outlives_the_client(backend, end, tmp_path):
         else:
             client.expect("busy")
         processes = family(client.pid)
+        shared = in_dev_shm(client.pid)
         if end == "kill":
             os.kill(client.pid, signal.SIGKILL)
         elif end != "exception":
@@ -143,6 +149,6 @@ def test_nothing_outlives_the_client(backend, end, tmp_path):
         assert client.wait() != 0
         # Ports, device memory and our shared memory, which has no name, end with their processes.
         eventually(lambda: not alive(processes), 30)
-        assert set(os.listdir("/dev/shm")) <= shared
+        assert not shared & {entry.inode() for entry in os.scandir("/dev/shm")}
         if end in ("exception", "ctrl-c"):
             assert client.errors.count("Traceback") == 1, client.errors

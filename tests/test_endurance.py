@@ -20,6 +20,8 @@ MIB = 2**20
 
 
 def _holdings():
+    for device in _process._devices.values():
+        device.timings.clear()  # of the last 10000 tasks
     gc.collect()
     own = psutil.Process()
     return {
@@ -43,7 +45,8 @@ def test_two_hundred_jobs_leave_nothing(backend):
         lambda: gm.solve_triangular(factor, b, lower=True),
     ]
     logs = "admin.log-length", "admin.low-level-log-length", "diagnostics.computations.max-history"
-    short = dask.config.set({f"distributed.{log}": 10 for log in logs})
+    sampling = {"distributed.worker.profile.enabled": False}  # it keeps the last hour
+    short = dask.config.set({f"distributed.{log}": 10 for log in logs} | sampling)
     with short, cluster_of(backend, 2) as cluster:
         client, scheduler = cluster.client, cluster.client.cluster.scheduler
 
@@ -62,8 +65,7 @@ def test_two_hundred_jobs_leave_nothing(backend):
     for first, last in zip(before, later, strict=True):
         print({key: (first[key], last[key]) for key in first})
         assert last["memory"] - first["memory"] < 16 * MIB
-        # A worker's record of its last 10000 tasks is still filling.
-        assert last["objects"] - first["objects"] < (1000 if first is before[0] else 4000)
+        assert last["objects"] - first["objects"] < 1000
         assert last["descriptors"] - first["descriptors"] <= 4
         assert last["shared"] - first["shared"] <= 1
         assert last["device"] <= first["device"]

@@ -1,10 +1,12 @@
 """Workers that die, leave, join, fail or cannot be reached in the middle of a job."""
 
+import asyncio
 import os
 import signal
 import threading
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import dask.array as da
 import numpy as np
@@ -18,7 +20,7 @@ from helpers import assert_matches, cluster_of, eventually, random, triangle
 from sparse_helpers import grid
 
 import graphmgpu as gm
-from graphmgpu.runtime import _process, _transport
+from graphmgpu.runtime import _placement, _process, _transport
 from graphmgpu.runtime._parcels import Parcel
 
 FAULTS = int(os.environ.get("GRAPHMGPU_TEST_FAULTS", 3))
@@ -36,7 +38,7 @@ def jobs(n, tile):
     x = scipy.linalg.solve_triangular(a, b)
     return [
         (lambda: gm.matmul(held(a), held(b), tile=tile), a @ b),
-        (lambda: gm.solve_triangular(a, held(b), tile=tile), x),
+        (lambda: gm.solve_triangular(held(a), held(b), tile=tile), x),
         (
             lambda: gm.TriangularSolver(factor, lower=True, parts=4).solve(rhs),
             scipy.sparse.linalg.spsolve_triangular(factor, rhs, lower=True),
@@ -121,7 +123,7 @@ def test_a_worker_killed_during_a_transfer(backend, tmp_path):
             check(*cases[0])  # which proves the routes
             receiver, sender = sorted(workers)
             victim, note = workers[receiver if turn % 2 else sender], tmp_path / str(turn)
-            cluster.client.run(_kill_in_a_transfer, victim, 1 + turn % 3, note, workers=[receiver])
+            cluster.client.run(_kill_in_a_transfer, victim, 1 + turn // 4, note, workers=[receiver])
             check(*cases[turn // 2 % 2])
             assert note.exists()
 
@@ -254,3 +256,18 @@ def test_a_worker_with_a_broken_device_is_restarted(backend, tmp_path):
         doubled = gm.map_batches(lambda rows: _break_device(rows, note), held, dtype=A.dtype)
         np.testing.assert_allclose(gm.to_numpy(gm.matmul(doubled, B)), 2 * A @ B, atol=1e-12)
         assert int(note.read_text()) not in cluster.client.run(os.getpid).values()
+
+
+def test_tasks_that_read_this_hosts_memory_stay_on_it(monkeypatch):
+    monkeypatch.setattr(_placement, "_is_on_this_host", lambda address: "near" in address)
+    workers = {at: SimpleNamespace(name=at, address=at) for at in ("near 0", "near 1")}
+    scheduler = SimpleNamespace(workers=workers, running=(), log_event=lambda *_: None)
+    placement = _placement.Placement()
+    asyncio.run(placement.start(scheduler))
+    placement.remove_worker(scheduler, "near 1")
+    placement.add_worker(scheduler, "far")
+    assert [placement.address_of(1, local) for local in (False, True)] == ["far", "near 0"]
+    placement.remove_worker(scheduler, "near 0")
+    assert placement.address_of(1, local=True) not in ("far", "near 0", "near 1")
+    placement.add_worker(scheduler, "near 2")
+    assert placement.address_of(1, local=True) == "near 2"

@@ -1,11 +1,12 @@
-"""Bounds on what dask's scheduler remembers of finished jobs. This is not public API."""
+"""Bounds on what dask remembers of finished jobs. This is not public API."""
 
 from collections import deque
 from typing import Any
 
-from distributed import Scheduler, SchedulerPlugin
+from distributed import Scheduler, SchedulerPlugin, Worker
 
 _UNNAMED = ("default",)
+_MOST_METRICS = 500
 
 
 class ShortHistory(SchedulerPlugin):
@@ -43,3 +44,12 @@ class ShortHistory(SchedulerPlugin):
                     extension.root_spans,
                 ):
                     spans.remove(span)
+
+
+def trim_metrics(worker: Worker) -> None:
+    """A worker keeps totals for each span for ever, beside those that it sends the scheduler."""
+    if len(worker.digests_total) > _MOST_METRICS:
+        by_span = [key for key in worker.digests_total if isinstance(key, tuple)]
+        for key in by_span[: -_MOST_METRICS // 2]:
+            for metrics in filter(None, (worker.digests_total, worker.digests_max, worker.digests)):
+                metrics.pop(key, None)

@@ -26,6 +26,7 @@ from distributed.worker_state_machine import (
 from graphmgpu.plan._routes import DASK
 from graphmgpu.runtime._attempts import Attempts
 from graphmgpu.runtime._health import Health
+from graphmgpu.runtime._history import trim_metrics
 from graphmgpu.runtime._links import Links
 from graphmgpu.runtime._losses import UNDELIVERED
 from graphmgpu.runtime._parcels import PARCEL_FROM_BYTES, is_plain_array
@@ -155,6 +156,7 @@ class Hooks:
         collects = any(getattr(task, "func", None) is f for f in (store_tile, to_host, to_shared))
         with host_copies(collects or place_of(task) is not None):
             event = await type(worker).execute(worker, key, stimulus_id=stimulus_id)
+        trim_metrics(worker)
         if isinstance(event, ExecuteFailureEvent):
             await self._health.check()
         return event
