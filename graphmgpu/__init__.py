@@ -5,6 +5,7 @@ The names in ``__all__`` are the public interface. Everything else may change.
 
 from graphmgpu.api._batches import map_batches
 from graphmgpu.api._data import host_empty, to_device, to_numpy
+from graphmgpu.api._files import load, save
 from graphmgpu.api._linalg import gemm, matmul, solve_triangular
 from graphmgpu.api._reports import explain, profile
 from graphmgpu.api._sparse import LocalTriangularSolver, TriangularSolver
@@ -20,9 +21,11 @@ __all__ = [
     "explain",
     "gemm",
     "host_empty",
+    "load",
     "map_batches",
     "matmul",
     "profile",
+    "save",
     "solve_triangular",
     "to_device",
     "to_numpy",

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import socket
 import sys
@@ -151,4 +152,4 @@ def test_nothing_outlives_the_client(backend, end, tmp_path):
         eventually(lambda: not alive(processes), 30)
         assert not shared & {entry.inode() for entry in os.scandir("/dev/shm")}
         if end in ("exception", "ctrl-c"):
-            assert client.errors.count("Traceback") == 1, client.errors
+            assert len(re.findall("^(Keyboard|ZeroDiv)|distributed.* - ", client.errors, re.M)) == 1

@@ -1,17 +1,18 @@
 """The command itself, and its subcommands that show what a cluster does."""
 
 import warnings
+from concurrent.futures import CancelledError
 from typing import Any, get_args
 
 import click
 import numpy as np
+from distributed import KilledWorker
 
 from graphmgpu import _demo
-from graphmgpu._cli import _cluster
+from graphmgpu._cli import _cluster, _jobs, _options
 from graphmgpu.api import _topology
 from graphmgpu.cluster._cluster import Cluster
 from graphmgpu.cluster._description import described
-from graphmgpu.cluster._settings import ConfigError
 from graphmgpu.report._explanation import on_described
 from graphmgpu.report._jobs import Kind, imagined_job
 from graphmgpu.report._measuring import hardware_of
@@ -24,6 +25,12 @@ class _BadInput(click.ClickException):
     exit_code = 2
 
 
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return " ".join(str(error).splitlines()) or type(error).__name__
+
+
 class _Commands(click.Group):
     """Reports every expected failure as one line, with no traceback."""
 
@@ -34,29 +41,34 @@ class _Commands(click.Group):
             )
             try:
                 return super().invoke(ctx)
-            except (ConfigError, MemoryError) as error:
-                raise _BadInput(str(error)) from None
+            except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+                raise
+            except KeyboardInterrupt:
+                click.echo("Stopped.", err=True)
+                ctx.exit(130)
+            except (np.linalg.LinAlgError, RuntimeError, KilledWorker, CancelledError) as error:
+                raise click.ClickException(_one_line(error)) from None
+            except (ValueError, TypeError, MemoryError, OSError) as error:
+                raise _BadInput(_one_line(error)) from None
             except click.exceptions.NoArgsIsHelpError:
                 raise
             except click.UsageError as error:
                 raise _BadInput(error.format_message()) from None
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="graphmgpu")
 def main() -> None:
     """Blocked matmul and triangular solves on GPUs, as dask task graphs."""
 
 
 main.add_command(_cluster.cluster)
-
-_config = click.option(
-    "--config", metavar="FILE", help="Cluster settings in YAML. Default: every GPU."
-)
+main.add_command(_jobs.matmul)
+main.add_command(_jobs.solve_triangular)
 
 
 @main.command()
-@_config
+@_options.config
 def topology(config: str | None) -> None:
     """Show the devices, and each route between workers with its reason and measured rate."""
     with Cluster(config):
@@ -81,7 +93,7 @@ def topology(config: str | None) -> None:
 )
 @click.option("--tile", metavar="N", type=click.IntRange(min=1), help="The side of a tile.")
 @click.option("--machine", metavar="FILE", help="A machine described in YAML; nothing is started.")
-@_config
+@_options.config
 def explain(
     job: Kind,
     size: int,
@@ -106,7 +118,7 @@ def explain(
 
 
 @main.command()
-@_config
+@_options.config
 @click.option(
     "--size",
     metavar="N",

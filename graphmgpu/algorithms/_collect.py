@@ -31,6 +31,7 @@ from graphmgpu.runtime._shared import (
     try_sharing,
 )
 from graphmgpu.runtime._site import current_client, site_of
+from graphmgpu.runtime._stored import ZarrFolder, is_within_reach
 from graphmgpu.runtime._tasks import store_tile, to_host, to_shared
 from graphmgpu.runtime._window import Box
 
@@ -42,7 +43,7 @@ def collect(x: da.Array, out: HostArray | None) -> HostArray:
     """Workers write each tile where it belongs, if they can reach that memory. Otherwise they
     write to shared memory that this process copies, or this process fetches each tile.
     """
-    client = current_client() or next((future.client for future in futures_of(x)), None)
+    client = _client_of(x)
     with naming_losses(x):
         site = site_of(client)
         try:
@@ -51,6 +52,27 @@ def collect(x: da.Array, out: HostArray | None) -> HostArray:
             if not site.shares_memory or site_of(client).shares_memory:
                 raise
         return _collect(x, out, client)  # a worker of another host has joined, and was given a tile
+
+
+def write_tiles(x: da.Array, target: ZarrFolder) -> None:
+    """The workers write their tiles if they can reach the target, and otherwise this process."""
+    client, writes = _client_of(x), _per_tile(x, store_tile, lambda box: (target, box))
+    with naming_losses(x):
+        if client is None:
+            _compute(writes, _in_this_process())
+        elif site_of(client).shares_memory or is_within_reach(target, client):
+            _write(writes, client)
+        else:
+            _fetch(client, x, target, to_host)
+
+
+def _client_of(x: da.Array) -> Client | None:
+    return current_client() or next((future.client for future in futures_of(x)), None)
+
+
+def _in_this_process() -> str:
+    """Other processes would write into their own copy of an array."""
+    return "sync" if get_scheduler() is get_sync else "threads"
 
 
 def _collect(x: da.Array, out: HostArray | None, client: Client | None) -> HostArray:
@@ -63,9 +85,7 @@ def _collect(x: da.Array, out: HostArray | None, client: Client | None) -> HostA
             return out
     if client is None:
         out = np.empty(x.shape, x.dtype) if out is None else out
-        # Other processes would write into their own copy of `out`.
-        scheduler = "sync" if get_scheduler() is get_sync else "threads"
-        _compute(_writes(x, in_place.mapped if in_place else out), scheduler)
+        _compute(_writes(x, in_place.mapped if in_place else out), _in_this_process())
         return out
 
     shape, size = tuple(map(int, x.shape)), 0 if x.dtype.hasobject else x.nbytes
@@ -73,12 +93,12 @@ def _collect(x: da.Array, out: HostArray | None, client: Client | None) -> HostA
     if shares_memory and out is not None:
         target = in_place.mapped if in_place else file_behind(out, writable=True)
         if target:
-            _write(x, target, client, in_place)
+            _write(_writes(x, target), client, in_place)
             return out
     if shares_memory and size >= SHARE_FROM_BYTES:
         kept = out is None and size >= _KEPT_SHARED_FROM_BYTES
         if (kept or size <= shared_pool.limit) and (shared := try_sharing(shape, x.dtype)):
-            _write(x, shared.mapped, client, shared)
+            _write(_writes(x, shared.mapped), client, shared)
             if kept:
                 return shared.array()
             out = np.empty(shape, x.dtype) if out is None else out
@@ -89,8 +109,7 @@ def _collect(x: da.Array, out: HostArray | None, client: Client | None) -> HostA
     return out
 
 
-def _write(x: da.Array, target: MappedArray, client: Client, memory: SharedArray | None) -> None:
-    writes = _writes(x, target)
+def _write(writes: da.Array, client: Client, memory: SharedArray | None = None) -> None:
     try:
         _compute(writes, client)
     except BaseException:
@@ -134,7 +153,7 @@ def _compute(writes: da.Array, scheduler: Client | str) -> None:
         get_scheduler(scheduler=scheduler)(graph, keys)
 
 
-def _fetch(client: Client, x: da.Array, out: HostArray, packed: Callable[..., Any]) -> None:
+def _fetch(client: Client, x: da.Array, out: Any, packed: Callable[..., Any]) -> None:
     boxes = _boxes(x)
     tiles = _per_tile(x, packed, lambda _: ())
     graph = tiles.__dask_optimize__(tiles.dask, keys := list(flatten(tiles.__dask_keys__())))

@@ -6,6 +6,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.highlevelgraph import MaterializedLayer
 
 from graphmgpu.backends import _host
 from graphmgpu.backends._base import DType, HostArray, is_cupy
@@ -14,6 +15,7 @@ from graphmgpu.runtime._mapped import file_behind
 from graphmgpu.runtime._placement import transpose_of
 from graphmgpu.runtime._shared import SHARE_FROM_BYTES, SharedArray, try_sharing
 from graphmgpu.runtime._site import Site
+from graphmgpu.runtime._stored import Stored
 from graphmgpu.runtime._window import Axes, Source
 
 _COPY_BYTES = 2**26
@@ -95,6 +97,15 @@ class Operand:
         )
 
 
+class StoredLayer(MaterializedLayer):
+    """The chunks of a loaded array. Our own tasks do without them where they can."""
+
+    array: Stored | HostArray
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MaterializedLayer, (self.mapping, self.annotations, self.collection_annotations)
+
+
 def operand(array: Any, site: Site) -> Operand:
     """Wrap a checked array, taking a snapshot of it where it could change and a copy is cheap."""
     shape, axes = tuple(map(int, array.shape)), tuple(range(len(array.shape)))
@@ -105,7 +116,16 @@ def operand(array: Any, site: Site) -> Operand:
         tuple(tuple(map(int, sizes)) for sizes in array.chunks),
         is_cupy(array._meta),
     )
-    if name := transpose_of(array):
+    name = transpose_of(array)
+    layer = array.dask.layers.get(name or array.name)
+    if isinstance(layer, StoredLayer) and array.ndim and array.size:
+        stored = layer.array
+        if isinstance(stored, np.ndarray):
+            return private(stored.T if name else stored, site)
+        if site.shares_memory:
+            whole = Operand(InPlace(stored), stored.shape, dtype, False, axes)
+            return whole.T if name else whole
+    if name:
         return Operand(Chunked(name, chunks[::-1], array), shape[::-1], dtype, on_device, axes).T
     return Operand(Chunked(array.name, chunks, array), shape, dtype, on_device, axes)
 

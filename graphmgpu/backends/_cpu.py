@@ -100,6 +100,6 @@ class CpuBackend(Backend):
 
     def allocation(self, array: Tile) -> int | None:
         # Tiles that came through a socket can be unaligned, which BLAS does not accept.
-        if not isinstance(array, np.ndarray) or not array.flags.aligned:
+        if not isinstance(array, np.ndarray) or not array.flags.aligned or _host.is_in_file(array):
             return None
         return id(array if array.base is None else array.base)

@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from dask.system import CPU_COUNT
 from distributed.system import MEMORY_LIMIT
+from numpy.lib.array_utils import byte_bounds
 
 from graphmgpu.backends._base import DType, HostArray
 from graphmgpu.backends._chores import chores
@@ -23,6 +24,7 @@ POOLED_FROM_BYTES = 2**22
 
 _COPY_THREADS = min(8, CPU_COUNT)  # more are slower
 _BYTES_PER_THREAD = 2**21
+_LARGEST_PAGE = 2**21
 
 
 class Region(mmap.mmap):
@@ -75,6 +77,22 @@ class PrivateRegion(Region):
         return self
 
 
+class FileRegion(Region):
+    """A map of a file. Its pages count as this process's memory for as long as they are mapped, and
+    the system maps up to megabytes around each entry that is touched. So only `copy` touches it.
+    """
+
+    def let_go(self, view: HostArray) -> None:
+        low, high = (at - self.address for at in byte_bounds(view))
+        start = low // _LARGEST_PAGE * _LARGEST_PAGE
+        with suppress(OSError, AttributeError):
+            self.madvise(mmap.MADV_DONTNEED, start, high - start + _LARGEST_PAGE)
+
+
+def is_in_file(array: HostArray) -> bool:
+    return isinstance(region_of(array), FileRegion)
+
+
 def region_of(array: HostArray) -> Region | None:
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
@@ -123,8 +141,26 @@ def copy(target: HostArray, source: HostArray) -> None:
 
 
 def _copy_part(target: HostArray, source: HostArray) -> None:
+    mapped = [x for x in (target, source) if x.size and is_in_file(x)]
+    most = max(_LARGEST_PAGE, private_pool.limit // (2 * _COPY_THREADS))
+    for x in mapped:
+        reach, axis = max(
+            (
+                (abs(s) * (n - 1), at)
+                for at, (s, n) in enumerate(zip(x.strides, x.shape, strict=True))
+            ),
+            default=(0, 0),
+        )
+        if reach > most and x.shape == target.shape:
+            parts = min(x.shape[axis], -(-reach // most))
+            arrays = target, np.broadcast_to(source, target.shape)
+            for pair in zip(*(np.array_split(each, parts, axis) for each in arrays), strict=True):
+                _copy_part(*pair)
+            return
     with np.errstate(all="ignore"):
         np.copyto(target, source, casting="unsafe")
+    for x in mapped:
+        cast(FileRegion, region_of(x)).let_go(x)
 
 
 @cache

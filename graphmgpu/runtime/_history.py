@@ -51,5 +51,7 @@ def trim_metrics(worker: Worker) -> None:
     if len(worker.digests_total) > _MOST_METRICS:
         by_span = [key for key in worker.digests_total if isinstance(key, tuple)]
         for key in by_span[: -_MOST_METRICS // 2]:
-            for metrics in filter(None, (worker.digests_total, worker.digests_max, worker.digests)):
-                metrics.pop(key, None)
+            del worker.digests_total[key]
+            worker.digests_max.pop(key, None)
+            if worker.digests:
+                worker.digests.pop(key, None)

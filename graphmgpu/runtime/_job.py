@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from dask.typing import Key
 
+from graphmgpu.backends import _host
 from graphmgpu.backends._base import Backend, DType, Event, HostArray, Stream, Tile
-from graphmgpu.backends._host import region_of
 from graphmgpu.runtime._recording import Clock
 from graphmgpu.runtime._spans import Span
 from graphmgpu.runtime._turns import Turns
@@ -148,7 +148,10 @@ class Job:
         """Bring a thin part of an input to the host, without waiting for this job's kernels."""
         stream = self.lane.peek
         if isinstance(array, np.ndarray):
-            region = region_of(array)
+            region = _host.region_of(array)
+            if isinstance(region, _host.FileRegion):
+                _host.copy(own := np.empty(array.shape, array.dtype), array)
+                return own
             if not (self.backend.asynchronous and region and region.pinnable()):
                 return array
             # The processor would take a page fault for each entry, and the device takes none.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphmgpu.backends._base import DType, HostArray
+from graphmgpu.backends._host import FileRegion
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,14 @@ class MappedArray:
             os.close(descriptor)
         raise FileNotFoundError(
             f"the array in {self.path} was removed or replaced, or this worker is on another host; "
-            "call the operation again, with the cluster that is to compute it running"
+            "open it and call the operation again, with the cluster that is to compute it running"
         )
 
     def is_in(self, descriptor: int) -> bool:
         return os.fstat(descriptor).st_ino == self.inode
 
     def _map(self, descriptor: int, access: int) -> mmap.mmap:
-        return mmap.mmap(descriptor, 0, access=access)
+        return FileRegion(descriptor, 0, access=access)
 
     def __getitem__(self, box: Any) -> HostArray:
         descriptor = self.open(os.O_RDWR if self.writable else os.O_RDONLY)

@@ -13,6 +13,7 @@ from graphmgpu.runtime._job import Job
 from graphmgpu.runtime._outlet import Outlet, Part
 from graphmgpu.runtime._process import device, turns
 from graphmgpu.runtime._shared import SHARE_FROM_BYTES, try_sharing
+from graphmgpu.runtime._stored import ZarrFolder
 from graphmgpu.runtime._window import Box, Mosaic, Window
 
 
@@ -144,10 +145,13 @@ def to_shared(tile: Tile) -> Any:
 
 def store_tile(tile: Tile, target: Any, box: Box) -> None:
     """Write a tile into an array that this process can reach."""
-    view = target[(*box, ...)]
-    if np.shape(tile) != view.shape:
-        raise ValueError(f"a tile has shape {np.shape(tile)} where chunks promise {view.shape}")
-    if is_cupy(tile):
+    view: Any = None if isinstance(target, ZarrFolder) else target[(*box, ...)]
+    shape = tuple(span.stop - span.start for span in box) if view is None else view.shape
+    if np.shape(tile) != shape:
+        raise ValueError(f"a tile has shape {np.shape(tile)} where chunks promise {shape}")
+    if view is None:
+        target[box] = to_host(tile)
+    elif is_cupy(tile):
         device(needs_cuda=True).port.fetch(tile, view)
     elif type(tile) is np.ndarray and type(view) in (np.ndarray, np.memmap):
         _host.copy(view, tile)

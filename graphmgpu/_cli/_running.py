@@ -1,0 +1,161 @@
+"""What all job commands do: read, start the cluster, write, and sum up."""
+
+import logging
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+import dask.array as da
+import scipy.sparse
+
+from graphmgpu.api._files import for_cluster
+from graphmgpu.api._reports import profile
+from graphmgpu.cluster._cluster import Cluster
+from graphmgpu.cluster._reading import read as read_settings
+from graphmgpu.files import _table
+from graphmgpu.files._layout import Choices
+from graphmgpu.files._loading import read
+from graphmgpu.files._replacing import check_place
+from graphmgpu.files._saving import check_target, in_memory, saving
+from graphmgpu.report._table import duration, flop_rate
+
+_PICTURES = ".png", ".svg", ".pdf"
+
+
+@dataclass(frozen=True)
+class Files:
+    """The arguments that every job takes."""
+
+    a: str
+    b: str
+    output: str | None
+    config: str | None
+    profile: str | None
+    decimal: str | None
+    header: bool | None
+    index: bool | None
+
+
+class Job(NamedTuple):
+    result: da.Array
+    flops: int
+    #: Given the result as it was written, a phrase for the closing line.
+    accuracy: Callable[[Any], str] | None = None
+
+
+def run(files: Files, build: Callable[[Any, Any], Job], square: bool) -> None:
+    # All that can be refused without workers is refused before they start.
+    source, output = read_settings(files.config), None if files.output == "-" else files.output
+    if output:
+        check_target(output)
+    if files.profile:
+        _check_profile(Path(files.profile), files)
+    choices = Choices(files.decimal, files.header, files.index)
+    a, _, commas = read(files.a, choices)
+    b = in_memory(read(files.b, choices, commas).array, f"{files.b}: the dense matrix")
+    turn_a, turn_b = _orientation(a.shape, b.shape, files, square)
+
+    with ExitStack() as stack:
+        stack.enter_context(_one_line_on_failure())
+        cluster = stack.enter_context(Cluster(source))  # type: ignore[arg-type]
+        if not source.settings.scheduler:
+            cluster.client.run(_silence)
+        a, b = for_cluster(a, files.a), for_cluster(b, files.b)
+        start = time.perf_counter()
+        with ExitStack() as written:
+            with ExitStack() as recording:
+                seen = recording.enter_context(profile()) if files.profile else None
+                job = build(a.T if turn_a else a, b.T if turn_b else b)
+                solution = _write(job.result, output, written)
+            paused = time.perf_counter()
+            accuracy = f"; {job.accuracy(solution())}" if job.accuracy else ""
+            start += time.perf_counter() - paused
+        seconds, where = time.perf_counter() - start, str(cluster)
+    if seen and files.profile:
+        (seen.plot if files.profile.lower().endswith(_PICTURES) else seen.save)(files.profile)
+    shape = "x".join(map(str, job.result.shape)) or "1"
+    kind = " from a sparse matrix" if scipy.sparse.issparse(a) else ""
+    click.echo(
+        f"{shape} {job.result.dtype}{kind} in {duration(seconds)}, "
+        f"{flop_rate(job.flops, seconds)}, by {where}{accuracy}",
+        err=True,
+    )
+
+
+def _check_profile(path: Path, files: Files) -> None:
+    if path.suffix.lower() not in (".json", *_PICTURES):
+        raise ValueError(
+            f"{path}: --profile writes .json, {', '.join(_PICTURES)}; use one of those"
+        )
+    if path.suffix.lower() in _PICTURES and not find_spec("matplotlib"):
+        raise ValueError(f"{path}: a picture needs matplotlib; install graphmgpu's extra plot")
+    if files.config and path.resolve() == Path(files.config).resolve():
+        raise ValueError(f"{path}: --profile would replace the settings; name another file")
+    check_place(path)
+
+
+def _orientation(
+    a: tuple[int, ...], b: tuple[int, ...], files: Files, square: bool
+) -> tuple[bool, bool]:
+    """Whether to transpose each. A lone row or column is turned if it does not fit as it is."""
+    for name, shape in (files.a, a), (files.b, b):
+        if not shape or (square and len(shape) > 2):
+            raise ValueError(f"{name} has shape {shape}; give a vector or a matrix")
+    if square and (len(a) != 2 or a[0] != a[1]):
+        raise ValueError(f"{files.a} has shape {a}; give a square matrix")
+    inner = b[-2] if len(b) > 1 else b[0]
+    if a[-1] == inner:
+        return False, False
+    if b == (1, a[-1]):
+        return False, True
+    if a == (inner, 1):
+        return True, False
+    raise ValueError(
+        f"the shapes do not match: {files.a} is {a} and {files.b} is {b}, "
+        f"which should have {a[-1]} rows"
+    )
+
+
+def _write(x: da.Array, output: str | None, stack: ExitStack) -> Callable[[], Any]:
+    """The output replaces the old file when `stack` is closed."""
+    if output:
+        return stack.enter_context(saving(output, x))
+    if x.ndim > 2:
+        raise ValueError(f"the result has shape {x.shape}, which CSV cannot hold; add -o FILE.npy")
+    values = in_memory(x, "the result, with no -o FILE.npy,")
+    if values.size:
+        _table.write(sys.stdout, values, ",")
+        sys.stdout.flush()
+    return lambda: values
+
+
+def _silence() -> None:
+    """A task's failure reaches the command, and is reported there."""
+    logging.getLogger("distributed.worker").setLevel(logging.CRITICAL)
+
+
+@contextmanager
+def _one_line_on_failure() -> Iterator[None]:
+    """Unless somebody is watching, warnings wait for success. SIGTERM cleans up as Ctrl-C does."""
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # about what an interrupt leaves undone
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        held = (
+            None
+            if sys.stderr.isatty()
+            else stack.enter_context(warnings.catch_warnings(record=True))
+        )
+        yield
+    for warning in held or ():
+        warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)

@@ -1,0 +1,1 @@
+"""Matrices in files. Import the public names from `graphmgpu`."""

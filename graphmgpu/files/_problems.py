@@ -1,0 +1,27 @@
+"""What readers say about a file. The caller adds its name."""
+
+from dask.utils import format_bytes
+from distributed.system import MEMORY_LIMIT
+
+
+class BadFile(ValueError):
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+class TooLarge(ValueError, MemoryError):
+    """A size that memory cannot hold. The file may be right, or its header damaged."""
+
+
+def require_memory(size: int, what: str) -> None:
+    if size > MEMORY_LIMIT:
+        shown = format_bytes(size) if size < 2**60 else "over 1 EiB"
+        raise TooLarge(
+            f"{what} would take {size} bytes ({shown}), and this host has {MEMORY_LIMIT} bytes "
+            f"({format_bytes(MEMORY_LIMIT)}); only dense .npy and .zarr may be larger than memory"
+        )
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 40 else f"{text[:37]}...")

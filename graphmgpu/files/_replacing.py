@@ -1,0 +1,77 @@
+"""Put a new file or directory in the place of an old one, whole or not at all."""
+
+import ctypes
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+
+
+def check_place(path: Path) -> None:
+    """Raise what writing to `path` would, before any time is spent."""
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "its directory does not exist", str(path))
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise OSError(errno.EINVAL, "it is not a regular file", str(path))
+    if not all(os.access(each, os.W_OK) for each in (target.parent, target) if each.exists()):
+        raise PermissionError(errno.EACCES, "it or its directory is read-only", str(path))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to. If the block succeeds, that takes the place of `path`."""
+    target = Path(os.path.realpath(path))  # a link stays one
+    # Nobody else can look inside, so the new file is never more open than the old one.
+    folder = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    folder.mkdir(0o700)
+    try:
+        yield (new := folder / path.name)
+        if target.exists():
+            shutil.copymode(target, new)
+        for each in (*(new.rglob("*") if new.is_dir() else ()), new):
+            _sync(each)
+        if new.is_dir() and target.exists():
+            _exchange(new, target)
+        else:
+            os.replace(new, target)
+        _sync(target.parent)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    """Some file systems report a full disk only now."""
+    if path.is_dir():
+        with suppress(OSError):  # not all can do this for a directory
+            _sync_file(path)
+    else:
+        _sync_file(path)
+
+
+def _sync_file(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _exchange(new: Path, old: Path) -> None:
+    with suppress(AttributeError, OSError, TypeError):
+        swap = ctypes.CDLL(None).renameat2
+        if swap(_HERE, os.fsencode(new), _HERE, os.fsencode(old), _EXCHANGE) == 0:
+            return
+    # Without that call there is a moment with neither, in which a crash leaves the old one here.
+    aside = new.parent.with_suffix(".old")
+    try:
+        os.rename(old, aside)
+        os.rename(new, old)
+    finally:
+        if aside.exists():
+            os.rename(aside, new if old.exists() else old)

@@ -1,0 +1,80 @@
+"""Write an array to a file of any known kind."""
+
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import scipy.sparse
+
+from graphmgpu.algorithms._collect import collect, write_tiles
+from graphmgpu.algorithms._stored import lazy
+from graphmgpu.backends import _host
+from graphmgpu.files import _market, _numpy, _table, _zarr
+from graphmgpu.files._loading import AnyPath, located
+from graphmgpu.files._problems import require_memory
+from graphmgpu.files._replacing import check_place, replacing
+from graphmgpu.files._text import OPENERS
+
+
+def check_target(path: AnyPath) -> tuple[Path, str]:
+    place, kind = located(path)
+    check_place(place)
+    if kind != ".zarr" and place.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "it is a directory", str(path))
+    if kind == ".zarr" and place.exists() and not (place.is_dir() and _zarr.is_array(place)):
+        problem = "it exists and is not a zarr array, so it is not replaced"
+        raise FileExistsError(errno.EEXIST, problem, str(path))
+    return place, kind
+
+
+@contextmanager
+def saving(path: AnyPath, x: Any) -> Iterator[Callable[[], Any]]:
+    """`x` is a dask, NumPy or SciPy array. Inside the block it has been written, and can be had
+    without computing it again, while the old file is still in place.
+    """
+    place, kind = check_target(path)
+    if kind in (".mtx", *_table.SEPARATORS) and x.ndim not in (1, 2):
+        raise ValueError(f"{path}: text holds a vector or a matrix, not shape {x.shape}; use .npy")
+    if kind in _table.SEPARATORS and 0 in x.shape:
+        raise ValueError(f"{path}: a table cannot hold the empty shape {x.shape}; use .npy")
+    if scipy.sparse.issparse(x) and kind not in (".mtx", ".npz"):
+        x = in_memory(x, f"{path}: the dense matrix")
+    try:
+        with replacing(place) as new:
+            yield _write(new, kind, x, f"{path}: the array")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def in_memory(x: Any, what: str) -> Any:
+    if isinstance(x, da.Array) or scipy.sparse.issparse(x):
+        require_memory(prod(map(int, x.shape)) * x.dtype.itemsize, what)
+        return collect(x, None) if isinstance(x, da.Array) else x.toarray()
+    return x
+
+
+def _write(path: Path, kind: str, x: Any, what: str) -> Callable[[], Any]:
+    if kind == ".npy":
+        target = _numpy.create_npy(path, tuple(map(int, x.shape)), x.dtype.newbyteorder("="))
+        collect(x, target) if isinstance(x, da.Array) else _host.copy(target, x)
+        return lambda: lazy(_numpy.read_npy(path))
+    if kind == ".zarr":
+        if isinstance(x, da.Array):
+            write_tiles(*_zarr.create(path, x))
+        else:
+            _zarr.create(path, lazy(x))[1][...] = x
+        return lambda: lazy(_zarr.read(path))
+    x = x if scipy.sparse.issparse(x) else in_memory(x, what)
+    if kind in _table.SEPARATORS:
+        with path.open("w", encoding="ascii", newline="") as text:
+            _table.write(text, x, _table.SEPARATORS[kind])
+    else:
+        with OPENERS.get(path.suffix.lower(), open)(path, "wb") as file:
+            (_market.write if kind == ".mtx" else _numpy.write_npz)(file, x)
+    return lambda: x

@@ -1,0 +1,191 @@
+"""The commands that compute a file from files."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+import scipy.linalg
+import scipy.sparse
+from click.testing import CliRunner
+from cluster_helpers import Program, alive, family, saved
+from helpers import cluster_of, eventually, random, triangle
+
+import graphmgpu as gm
+from graphmgpu._cli import main
+from graphmgpu.report._residual import triangular_backward_error
+
+MIB = 2**20
+GRAPHMGPU = sys.executable, "-m", "graphmgpu"
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def settings(request, tmp_path_factory):
+    """The commands join this cluster, so that each need not start one."""
+    with cluster_of(request.param, 2) as cluster:
+        address = cluster.client.scheduler.address
+        yield saved(tmp_path_factory.mktemp("jobs") / "c.yaml", scheduler=address)
+
+
+@pytest.fixture
+def command(settings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def command(line, **files):
+        for name, content in files.items():
+            path = tmp_path / name.replace("_", ".")
+            path.write_text(content) if isinstance(content, str) else gm.save(path, content)
+        return CliRunner().invoke(main, [*line.split(), "--config", str(settings)])
+
+    return command
+
+
+def test_a_product_to_standard_output(command):
+    done = command("matmul a.csv b.CSV", a_csv="Title\nx;y\n1,5;2\n3;4\n", b_CSV="1\t0\n0\t2\n")
+    assert (done.exit_code, done.stdout) == (0, "1.5,4.0\n3.0,8.0\n")
+    note, summary = done.stderr.splitlines()
+    assert note == "Note: a.csv: skipped a title or header (lines 1, 2)"
+    assert re.fullmatch(r"2x2 float64 in [\d.]+ m?s, [\d.]+ .FLOP/s, by 2 workers on .*", summary)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "expected"),
+    [
+        ("1,2\n3,4", "5,6", "17.0\n39.0\n"),
+        ("1,2\n3,4", "5\n6", "17.0\n39.0\n"),
+        ("5\n6", "1,2\n3,4", "23.0,34.0\n"),
+        ("1\n2", "5,6", "5.0,6.0\n10.0,12.0\n"),
+        ("1,5;0\n0;2", "1,5\n2,5", "2.25\n5.0\n"),
+    ],
+)
+def test_a_vector_is_a_row_or_a_column(command, a, b, expected):
+    assert command("matmul a.csv b.csv", a_csv=a, b_csv=b).stdout == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "options"),
+    [
+        ("npy", "", {}),
+        ("zarr", "--lower --trans c", {"lower": True, "trans": "C"}),
+        ("mtx", "--lower --unit-diagonal", {"lower": True, "unit_diagonal": True}),
+        ("npz", "--trans 1", {"trans": "T"}),
+    ],
+)
+def test_a_solve_over_its_own_input(command, kind, flags, options):
+    a, b, sparse = triangle(50, "complex128"), random((50, 40)), kind in ("mtx", "npz")
+    files = {f"a_{kind}": scipy.sparse.csr_array(a) if sparse else a, f"b_{kind}": b}
+    done = command(
+        f"solve-triangular a.{kind} b.{kind} -o b.{kind} --profile p.json {flags}", **files
+    )
+    assert (done.exit_code, done.stdout) == (0, ""), done.stderr
+    x = gm.load(f"b.{kind}").compute(scheduler="sync")
+    np.testing.assert_allclose(x, scipy.linalg.solve_triangular(a, b, **options), atol=1e-13)
+    assert 0 < float(re.search(r"backward error (\S+) in the first 32", done.stderr)[1]) < 1e-15
+    assert ("from a sparse matrix" in done.stderr) == sparse
+    with open("p.json") as trace:
+        assert json.load(trace)["traceEvents"]
+
+
+@pytest.mark.parametrize("form", [scipy.sparse.csr_array, gm.to_device])
+def test_the_backward_error_of_a_wrong_solution(form):
+    a, x, b = (random(shape, seed=seed) for seed, shape in enumerate([(9, 9), (9, 2), (9, 2)]))
+    t = np.tril(a, -1).T + np.eye(9)
+    norms = [np.linalg.norm(each, np.inf) for each in (t @ x - b, t, x, b)]
+    held = form(a) if form is not gm.to_device else gm.matmul(a, np.eye(9), tile=4)
+    error, _ = triangular_backward_error(held, x, b, lower=True, trans="T", unit=True)
+    assert error == pytest.approx(norms[0] / (norms[1] * norms[2] + norms[3]))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("matmul none.npy a.csv", "none.npy: No such file"),
+        ("matmul a.csv a.xlsx", "a.xlsx: the extension is unknown"),
+        ("matmul a.csv ragged.csv", "ragged.csv, line 2: it has 2 cells"),
+        ("matmul a.csv a.csv", r"a.csv is \(2, 3\) and a.csv is \(2, 3\)"),
+        ("solve-triangular a.csv a.csv", "a.csv has shape .*square"),
+        ("solve-triangular a.csv a.csv --trans X", "--trans"),
+        ("matmul a.csv a.csv -o none/c.npy", "none/c.npy: its directory does not exist"),
+        ("matmul a.csv a.csv -o c.h5", "c.h5: the extension is unknown"),
+        ("matmul a.csv a.csv --profile a.csv", "--profile writes .json"),
+        ("matmul a.csv", "Missing argument 'B'"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(command, line, message):
+    done = command(line, a_csv="1,2,3\n4,5,6", ragged_csv="1,2,3\n4,5\n6,7,8")
+    assert (done.exit_code, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert re.search(message, done.stderr)
+
+
+def test_a_singular_matrix_is_one_line_and_status_1(tmp_path):
+    (tmp_path / "a.csv").write_text("1,2\n0,0\n")
+    words = *GRAPHMGPU, "solve-triangular", "a.csv", "a.csv", "-o", "a.csv"
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (
+        1,
+        "Error: singular matrix: the diagonal is zero in row 1\n",
+    )
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [
+        ("a.csv", "1,2\n0,0\n")
+    ]
+
+
+def _hollow(path, shape, rows):
+    """A file of zeros that takes no room, except for some random rows."""
+    a = np.lib.format.open_memmap(path, "w+", "f8", shape)
+    a[rows] = random((len(rows), shape[1]))
+    return a
+
+
+def _peak(process):
+    with open(f"/proc/{process.pid}/status") as status:
+        return int(re.search(r"VmHWM:\s+(\d+)", status.read())[1]) * 1024
+
+
+@pytest.mark.parametrize("shape", [(2**20, 128, 128), (11586, 11586, 8)], ids=["tall", "square"])
+def test_files_of_four_times_the_memory_limit(shape, tmp_path):
+    (m, k, n), limit, peaks = shape, 256 * MIB, {}
+    rows = list(range(0, m, m // 50))
+    a, b = _hollow(tmp_path / "a.npy", (m, k), rows), _hollow(tmp_path / "b.npy", (k, n), range(k))
+    assert a.nbytes >= 4 * limit
+    path = saved(tmp_path / "c.yaml", backend="cpu", workers=2, memory={"host": limit})
+    words = *GRAPHMGPU, "matmul", "a.npy", "b.npy", "-o", "c.npy", "--config", path
+    with Program(*words, cwd=tmp_path) as job:
+        while alive([psutil.Process(job.pid)]):
+            for process in alive(family(job.pid)):
+                try:
+                    peaks[process.pid] = _peak(process)
+                except (OSError, TypeError):
+                    continue  # it has just ended
+            time.sleep(0.1)
+        assert (job.wait(), job.errors.count("\n")) == (0, 1), job.errors
+    print("peaks in MiB:", sorted(peak // MIB for peak in peaks.values()))
+    assert len(peaks) >= 3
+    assert max(peaks.values()) < limit
+    c = np.load(tmp_path / "c.npy", mmap_mode="r")
+    np.testing.assert_allclose(c[rows], a[rows] @ b, atol=1e-11)
+    assert np.count_nonzero(c[:, 0]) == len(rows)
+    for name in "a.npy", "c.npy":
+        (tmp_path / name).unlink()
+
+
+def test_ctrl_c_leaves_the_old_output(tmp_path):
+    _hollow(tmp_path / "a.npy", (8000, 8000), [0])
+    np.save(tmp_path / "c.npy", [7])
+    path = saved(tmp_path / "c.yaml", backend="cpu", workers=1, memory={"device": "32 MiB"})
+    words = *GRAPHMGPU, "matmul", "a.npy", "a.npy", "-o", "c.npy", "--config", path
+    with Program(*words, cwd=tmp_path) as job:
+        eventually(lambda: list(tmp_path.glob(".*.partial/c.npy")), 60)
+        time.sleep(0.5)
+        started = family(job.pid)
+        os.killpg(job.pid, signal.SIGINT)
+        assert (job.wait(), job.errors.strip()) == (130, "Stopped.")
+        eventually(lambda: not alive(started))
+    assert sorted(os.listdir(tmp_path)) == ["a.npy", "c.npy", "c.yaml"]
+    assert np.load(tmp_path / "c.npy") == 7

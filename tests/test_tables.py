@@ -1,0 +1,163 @@
+"""CSV and its relatives, as people save them."""
+
+import numpy as np
+import pytest
+
+import graphmgpu as gm
+
+M = np.array([[1.5, -2.25, 3.0], [4.0, 1000.0, 0.125]])
+CLEAN = "1.5,-2.25,3.0\n4.0,1000.0,0.125\n"
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+ONE, TWO = CLEAN.split()
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, name="m.csv", **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return gm.load(tmp_path / name, **options).compute(scheduler="sync")
+
+    return load
+
+
+QUIET = {
+    "commas": CLEAN,
+    "commas and spaces": CLEAN.replace(",", " , "),
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "commas and tabs": CLEAN.replace(",", ",\t"),
+    "spaces": "  1.5   -2.25 3\n  4 \t1e3 .125  \n",
+    "decimal commas": GERMAN,
+    "decimal commas and tabs": GERMAN.replace(";", "\t"),
+    "decimal commas and spaces": GERMAN.replace(";", " "),
+    "decimal commas in quotes": '"1,5","-2,25",3\n4,1000,"0,125"\n',
+    "quotes": '"1.5","-2.25","3"\n"4","1000","0.125"\n',
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 with no BOM": CLEAN.encode("utf-16-be"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.strip(),
+    "blank rows": f"\n\n{ONE}\n,,\n \n{TWO}\n\n,,\n",
+    "empty columns": f",{ONE},,\n,{TWO},,\n",
+    "Fortran": "1.5D+00 -2.25d0 3.\n+4.0D0 1.0D+03 1.25D-01\n",
+    "typeset": CLEAN.replace("-", "\N{MINUS SIGN}").replace("3.0", "3.0\xa0"),
+}
+NOTED = {
+    "title": f"Stiffness matrix\n\n{CLEAN}",
+    "title with numbers": f"Run 7, 2 x 3\n{CLEAN}",
+    "padded title": f"Results;;\n;;\n{GERMAN}",
+    "title in Latin-1": f"Größe\n{CLEAN}".encode("latin-1"),
+    "header": f"x,y,z\n{CLEAN}",
+    "header with commas": f"a, in m;b, in s;c\n{GERMAN}",
+    "title and header": f"Results\nx y z\n{CLEAN.replace(',', ' ')}",
+    "Excel's sep": f"sep=;\n{GERMAN}",
+    "comments": f"# made by savetxt\n{ONE}\n# 1,2,3\n{TWO}\n",
+    "pandas": f",0,1,2\n0,{ONE}\n1,{TWO}\n",
+    "pandas with names": f",x,y,z\nfirst row,{ONE}\n2020-01-01,{TWO}\n",
+    "pandas in German": ";0;1;2\n0;1,5;-2,25;3,0\n1;4,0;1000,0;0,125\n",
+    "pandas with spaces": f" 0 1 2\n0,{ONE}\n1,{TWO}\n".replace(",", " "),
+    "pandas with a named index": f"id,x,y,z\n0,{ONE}\n1,{TWO}\n",
+    "pandas' index alone": f"0,{ONE}\n1,{TWO}\n",
+    "R": f'"","V1","V2","V3"\n"1",{ONE}\n"2",{TWO}\n',
+    "R's table": f'"V1","V2","V3"\n"1",{ONE}\n"2",{TWO}\n'.replace(",", " "),
+    "labels": f"name,x,y,z\nnorth,{ONE}\nsouth,{TWO}\n",
+}
+
+
+@pytest.mark.parametrize("name", ["m.csv", "M.TXT", "m.tsv"])
+@pytest.mark.parametrize("form", QUIET | NOTED)
+def test_every_form_gives_the_same_matrix(load, capsys, form, name):
+    np.testing.assert_array_equal(load((QUIET | NOTED)[form], name), M, strict=True)
+    out, said = capsys.readouterr()
+    assert (out, said.count(f"{name}: skipped"), bool(said)) == ("", *[form in NOTED] * 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("1.5\n2\n3\n", [1.5, 2, 3]),
+        ("1.5,2,3\n", [1.5, 2, 3]),
+        ("b\n1.5\n2\n3\n", [1.5, 2, 3]),
+        (",0\n0,1.5\n1,2.0\n2,3.0\n", [1.5, 2, 3]),
+        ("1,5;2;3\n", [1.5, 2, 3]),
+        ("1,05\n2\n3\n", [1.05, 2, 3]),
+        ("1,5\n-0,5\n3,5\n", [1.5, -0.5, 3.5]),
+        ("7\n", [[7]]),
+        ("1,2\n3,4\n", [[1, 2], [3, 4]]),
+        ("0,1,2\n3,4,5\n", [[0, 1, 2], [3, 4, 5]]),
+        ("0,1\n1,0\n", [[0, 1], [1, 0]]),
+        ("0,1\n1.5,2.5\n3.5,4.5\n", [[1.5, 2.5], [3.5, 4.5]]),
+        ("nan,-Inf\nNaN,infinity\n", [[np.nan, -np.inf], [np.nan, np.inf]]),
+        (" (1+2j) (3-1e2j)\n1+2i -4J\n", [[1 + 2j, 3 - 100j], [1 + 2j, -4j]]),
+        ("1,125;2,375\n", [1.125, 2.375]),
+        (f"{2**53 + 1},-1\n", [2**53 + 1, -1]),
+    ],
+)
+def test_vectors_and_other_numbers(load, content, expected):
+    np.testing.assert_array_equal(load(content), expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "line 1: the file has no numbers"),
+        ("a,b\nc,d\n", "line 1: there are no numbers"),
+        ("1,2,3\n4,5\n6,7,8\n", "line 2: it has 2 cells, and line 1 has 3"),
+        ("1,2\n3,4,5\n6,7,8\n", "line 2: it has 3 cells, and line 1 has 2"),
+        ("1 2 3\r\r4 5 6\r7 8", "line 4: it has 2 cells"),
+        ("1,2,3\n4,,6\n", "line 2: column 2 is empty"),
+        ("1\t\t3\n\t5\t6\n", "line 1: column 2 is empty"),
+        ("1,2,3\n4,5,\n", "line 2: column 3 is empty"),
+        (",2,3\n4,5,6\n7,8,9\n", "line 1: column 1 is empty"),
+        ("x,y,z\n1,2,\n4,5,\n", "line 2: column 3 is empty"),
+        ('1\n""\n3\n', "line 2: column 1 is empty"),
+        ("1,2,x\n4,5,6\n", "line 1: 'x' in column 3 is not a number"),
+        ("1.x\n2\n3\n", "line 1: '1.x' in column 1"),
+        ("NA,NA\n1,2\n", "line 1: 'NA' in column 1"),
+        ("#N/A,2\n1,2\n", "line 1: '#N/A' in column 1"),
+        ("a,1,2\nb,3,4\n", "line 1: 'a' in column 1 .*set index"),
+        ("1,2\n3,4\nTotal,6\n", "line 3: 'Total'"),
+        ("1,2\n3,4e", "line 2: '4e'"),
+        ("1;2\n50%;4\n", "line 2: '50%'"),
+        ("1 000;2\n3;4\n", "line 1: '1 000'"),
+        ("1,5;2\n3.5;4\n", r"line 2: numbers have both '\.' \(line 2\) and ','"),
+        ("1.234,5;2\n3;4\n", "line 1: "),
+        ('"1,234",2\n3,"45,000"\n', "line 1: each comma.*decimals or thousands"),
+        ("1,5\n2\n3,25\n", "line 2: it has 1 cell.*set decimal"),
+        ("0,1\n1.5,2.5\n", "line 1: the first row counts up.*set header"),
+        ("0\n1.5\n2.5\n", "line 1: the first row counts up.*set header"),
+        ("0,1.5\n1,2.5\n", "line 1: the first column counts up.*set index"),
+        (b"PK\x03\x04\x14\x00\x06\x00", "line 1: this is not text"),
+        ("1.5,2.5\n" * 300_000 + "3.5,x\n", "line 300001: 'x'"),
+    ],
+    ids=lambda text: repr(text[:20]),
+)
+def test_a_broken_or_ambiguous_table_is_refused(load, content, message):
+    with pytest.raises(ValueError, match=rf"m\.csv, {message}"):
+        load(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("1,5\n2\n", {"decimal": ","}, [1.5, 2]),
+        ("1,234\t2\n", {"decimal": ","}, [1.234, 2]),
+        ("0,1\n1.5,2.5\n", {"header": True}, [1.5, 2.5]),
+        ("0,1\n1.5,2.5\n", {"header": False}, [[0, 1], [1.5, 2.5]]),
+        ("0,1.5\n1,2.5\n", {"index": False}, [[0, 1.5], [1, 2.5]]),
+        ("a,1,2\nb,3,4\n", {"index": True}, [[1, 2], [3, 4]]),
+        ("1,2,3\n", {"squeeze": False}, [[1, 2, 3]]),
+    ],
+)
+def test_options_settle_a_doubt(load, content, options, expected):
+    np.testing.assert_array_equal(load(content, **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [("1,5\n2,5\n3,5\n", "two columns of integers"), ("1e400,inf\n", "beyond the range")],
+)
+def test_a_reading_that_may_surprise_is_said(load, capsys, content, note):
+    load(content)
+    assert note in capsys.readouterr().err
