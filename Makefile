@@ -14,7 +14,7 @@ demo: $(INSTALLED)
 	@$(VENV)/bin/graphmgpu demo
 
 test: $(INSTALLED)
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 faults: $(INSTALLED)
 	GRAPHMGPU_TEST_FAULTS=50 $(VENV)/bin/python -m pytest tests/test_losses.py -k random_moments -s

@@ -26,6 +26,11 @@ settings.load_profile("seeded")
 HAS_GPU = usable_gpu() is not None and find_spec("dask_cuda") is not None
 
 
+# An idle dask process wakes a hundred times a second to sample and to time its loop.
+dask.config.set(
+    {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "1s"}
+)
+
 if not HAS_GPU:
     # Importing is most of a CPU worker's start. The tests of programs still spawn their workers.
     dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
@@ -33,6 +38,7 @@ if not HAS_GPU:
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all-clusters", action="store_true", help="every size of CPU cluster")
     parser.addoption("--no-pool", action="store_true", help="let a memory checker see each buffer")
 
 
@@ -102,12 +108,14 @@ def matrices(repository):
     return folder
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     def wanted(item):
         marker = item.get_closest_marker("only_on_workers")
         params = item.callspec.params if hasattr(item, "callspec") else {}
         backend, workers = params.get("where", ("none", 1))
-        return not marker or backend != "cpu" or workers in marker.args
+        if backend != "cpu" or marker:
+            return backend != "cpu" or workers in marker.args
+        return workers == 3 or config.getoption("--all-clusters")
 
     items[:] = filter(wanted, items)
 

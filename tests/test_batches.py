@@ -19,6 +19,7 @@ def nearest_gap(rows, pairs):
     return np.where(pairs > 0, pairs, np.inf).min(axis=(1, 2))
 
 
+@pytest.mark.only_on_workers(1, 2, 3, 4)
 @settings(max_examples=12)
 @given(st.sampled_from([(9, 4), (1, 3), (0, 2), (7,), (5, 2, 3), (4, 0)]), forms)
 def test_rows_of_any_shape_and_form(where, shape, form):

@@ -45,8 +45,7 @@ def test_two_hundred_jobs_leave_nothing(backend):
         lambda: gm.solve_triangular(factor, b, lower=True),
     ]
     logs = "admin.log-length", "admin.low-level-log-length", "diagnostics.computations.max-history"
-    sampling = {"distributed.worker.profile.enabled": False}  # it keeps the last hour
-    short = dask.config.set({f"distributed.{log}": 10 for log in logs} | sampling)
+    short = dask.config.set({f"distributed.{log}": 10 for log in logs})
     with short, cluster_of(backend, 2) as cluster:
         client, scheduler = cluster.client, cluster.client.cluster.scheduler
 

@@ -94,7 +94,6 @@ def test_extreme_values_sparse_matrices_and_vectors(kind, tmp_path, alone):
     same(values_of(gm.load(path)), np.array([0, 1.5, 2]).reshape(-1, *[1] * kind.count("mtx")))
 
 
-@pytest.mark.only_on_workers(3)
 @pytest.mark.parametrize("kind", ["npy", "zarr", "csv"])
 def test_the_output_may_be_an_input(where, kind, tmp_path):
     a, b = triangle(37), random((37, 23))
@@ -111,7 +110,6 @@ def test_the_output_may_be_an_input(where, kind, tmp_path):
             gm.to_numpy(gm.matmul(a, old))
 
 
-@pytest.mark.only_on_workers(3)
 @pytest.mark.parametrize("form", [">f8", "fortran", ">c8 fortran"])
 def test_any_order_of_entries_or_bytes(where, form, tmp_path):
     a = random((37, 23), form.split()[0] if ">" in form else "f8")

@@ -18,6 +18,7 @@ def on_device(where, *used):
     return where.cuda and any(form.kind == "device" for form in used)
 
 
+@pytest.mark.only_on_workers(1, 2, 3, 4)
 @given(extents, extents, extents, dtypes, dtypes, forms, forms, tiles, seeds)
 def test_matrices(where, m, k, n, a_dtype, b_dtype, a_form, b_form, tile, seed):
     a, b = random((m, k), a_dtype, seed), random((k, n), b_dtype, seed + 1)
@@ -61,6 +62,7 @@ def test_sizes_that_fill_the_kernels(where, dtype):
     assert_matches(c, (a.astype(wide) @ b.astype(wide)).astype(dtype), where.cuda)
 
 
+@pytest.mark.only_on_workers(1, 2, 3, 4)
 @pytest.mark.parametrize("tile", [None, 16])
 def test_tall_products(where, tile):
     x = random((150, 6))

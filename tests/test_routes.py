@@ -65,6 +65,7 @@ def test_a_failed_trial_leads_to_the_next_route():
     assert choose_route(pair, {IPC: "damaged", SHARED: "refused"}).route == DASK
 
 
+@pytest.mark.only_on_workers(1, 2, 3, 4)
 def test_topology(where):
     found = gm.topology()
     names = [each.worker for each in found.devices]

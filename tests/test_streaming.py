@@ -23,8 +23,6 @@ GIB = 2**30
 
 @pytest.fixture
 def small_blocks(where, monkeypatch):
-    if where.workers > 2 and not where.cuda:
-        pytest.skip("streamed blocks do not cross between workers, so more of them add nothing")
     for name in "_GPU_SIDE", "_CPU_SIDE":
         monkeypatch.setattr(_tiling, name, 32)
 
@@ -37,6 +35,7 @@ def assert_streams(result, expected):
         np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.only_on_workers(1, 2)
 @settings(max_examples=5)
 @given(st.sampled_from(FLOATS), st.booleans(), seeds)
 def test_a_streamed_product(where, small_blocks, dtype, transposed, seed):
@@ -45,6 +44,7 @@ def test_a_streamed_product(where, small_blocks, dtype, transposed, seed):
     assert_streams(gm.gemm(left, hosted(b), c, alpha=2, beta=-3), 2 * a @ b - 3 * c)
 
 
+@pytest.mark.only_on_workers(1, 2)
 @settings(max_examples=6)
 @given(st.sampled_from(FLOATS), st.booleans(), st.sampled_from("NTC"), st.booleans(), seeds)
 def test_a_streamed_solve(where, small_blocks, dtype, lower, trans, right, seed):
@@ -57,6 +57,7 @@ def test_a_streamed_solve(where, small_blocks, dtype, lower, trans, right, seed)
     assert_streams(result, expected)
 
 
+@pytest.mark.only_on_workers(1, 2)
 def test_a_streamed_solve_names_the_first_zero(where, small_blocks):
     a = hosted(triangle(201))
     a[[150, 190], [150, 190]] = 0

@@ -39,13 +39,13 @@ QUIET = {
     "CR": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.strip(),
     "blank rows": f"\n\n{ONE}\n,,\n \n{TWO}\n\n,,\n",
-    "empty columns": f",{ONE},,\n,{TWO},,\n",
     "Fortran": "1.5D+00 -2.25d0 3.\n+4.0D0 1.0D+03 1.25D-01\n",
     "typeset": CLEAN.replace("-", "\N{MINUS SIGN}").replace("3.0", "3.0\xa0"),
 }
 NOTED = {
     "title": f"Stiffness matrix\n\n{CLEAN}",
     "title with numbers": f"Run 7, 2 x 3\n{CLEAN}",
+    "empty columns": f",{ONE},,\n,{TWO},,\n",
     "padded title": f"Results;;\n;;\n{GERMAN}",
     "title in Latin-1": f"Größe\n{CLEAN}".encode("latin-1"),
     "header": f"x,y,z\n{CLEAN}",
@@ -78,6 +78,7 @@ def test_every_form_gives_the_same_matrix(load, capsys, form, name):
     [
         ("1.5\n2\n3\n", [1.5, 2, 3]),
         ("1.5,2,3\n", [1.5, 2, 3]),
+        ('Title\n""\nb\n1.5\n2\n3\n', [1.5, 2, 3]),
         ("b\n1.5\n2\n3\n", [1.5, 2, 3]),
         (",0\n0,1.5\n1,2.0\n2,3.0\n", [1.5, 2, 3]),
         ("1,5;2;3\n", [1.5, 2, 3]),
@@ -119,6 +120,7 @@ def test_vectors_and_other_numbers(load, content, expected):
         ("a,1,2\nb,3,4\n", "line 1: 'a' in column 1 .*set index"),
         ("1,2\n3,4\nTotal,6\n", "line 3: 'Total'"),
         ("1,2\n3,4e", "line 2: '4e'"),
+        ("1+2j,(2.5)\n", r"line 1: '\(2.5\)' in column 2"),
         ("1;2\n50%;4\n", "line 2: '50%'"),
         ("1 000;2\n3;4\n", "line 1: '1 000'"),
         ("1,5;2\n3.5;4\n", r"line 2: numbers have both '\.' \(line 2\) and ','"),

@@ -46,6 +46,7 @@ EVERY_OPTION = [
 dtypes = st.sampled_from(FLOATS)
 
 
+@pytest.mark.only_on_workers(1, 2, 3, 4)
 @given(
     extents,
     st.none() | extents,

@@ -112,8 +112,12 @@ def layout_of(sample: Sequence[Line], separator: str, choices: Choices) -> Layou
         raise BadFile("there are no numbers; check the separators and the extension", sample[0][0])
     usual = widths.most_common(1)[0][0]
     heading: Cells | None = None
-    while len(rows) > 1 and _is_title(rows[0][1], usual):
-        heading = rows.pop(0)[1]
+    titles = [at for at, (_, cells) in enumerate(rows[:-1]) if _is_title(cells, usual)]
+    # A lone column's blank row is written "", which is an empty cell anywhere but among titles.
+    for at in titles:
+        if all(before in titles or not "".join(rows[before][1]) for before in range(at)):
+            heading, last = rows[at][1], at
+    rows = rows if heading is None else rows[last + 1 :]
     margin, end = _filled([cells for _, cells in rows], heading)
     first, *others = (cells[margin : len(cells) - end] for _, cells in rows)
     if heading is not None:

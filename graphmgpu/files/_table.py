@@ -89,8 +89,7 @@ def _parse(lines: list[Line], layout: Layout, spelling: Spelling) -> HostArray:
         rows.append(cells[columns])
     text = spelling.standard(list(map(_BETWEEN.join, rows)), lambda at: lines[at][0])
     text = text.replace("\xa0", " ")
-    kinds = ["c16"] if "j" in text else ["f8"] if _NOT_INTEGER.search(text) else ["i8", "u8", "f8"]
-    for kind in kinds:
+    for kind in _kinds(text):
         try:
             values = numbers(text.split("\n"), kind, _BETWEEN)
         except ValueError:
@@ -99,6 +98,13 @@ def _parse(lines: list[Line], layout: Layout, spelling: Spelling) -> HostArray:
             spelling.check_range(values, text)
             return values
     raise _fault(lines, rows, columns.start)
+
+
+def _kinds(text: str) -> list[str]:
+    """The dtypes to try. An accountant's (2.5) is -2.5, and NumPy would take it for 2.5 + 0j."""
+    if "j" in text:
+        return [] if re.search(r"\([^j)]*\)", text) else ["c16"]
+    return ["f8"] if _NOT_INTEGER.search(text) else ["i8", "u8", "f8"]
 
 
 def _ragged(text: str, cells: list[str], layout: Layout) -> str:
@@ -113,8 +119,8 @@ def _fault(lines: list[Line], rows: list[list[str]], margin: int) -> BadFile:
     def is_readable(cells: list[str]) -> bool:
         try:
             text = respelled(_BETWEEN.join(cells)).replace("\xa0", " ")
-            return numbers([text], "c16", _BETWEEN).size == len(cells)
-        except ValueError:
+            return numbers([text], _kinds(text)[-1], _BETWEEN).size == len(cells)
+        except (ValueError, IndexError):
             return False
 
     for (number, _), cells in zip(lines, rows, strict=True):
@@ -158,6 +164,8 @@ def _without_counters(
     skipped = [f"{what} ({_lines(at)})" for what, at in kinds.items() if at]
     if layout.labelled or counted:
         skipped.append("an index column")
+    if layout.columns.stop - layout.columns.start + layout.labelled < layout.width:
+        skipped.append("empty columns at the edge")
     if skipped:
         note(f"skipped {' and '.join(skipped)}")
     return values
