@@ -13,9 +13,9 @@ from graphmgpu.backends._discovery import usable_gpu
 
 ON_GPU = [
     *("rates", "streaming", "largest", "plain", "spilling", "routes", "batches"),
-    *("sparse", "outgrown", "profiling", "predictions"),
+    *("sparse", "outgrown", "files", "profiling", "predictions"),
 ]
-PARTS = [*ON_GPU, "building", "scheduling", "scaling"]
+PARTS = [*ON_GPU, "loading", "building", "scheduling", "scaling"]
 
 
 def _report(part: str, shrink: int, repeats: int) -> Iterable[str]:
