@@ -23,8 +23,10 @@ from numpy.lib import format as npy
 import graphmgpu as gm
 from graphmgpu.algorithms import _collect
 from graphmgpu.api import _files
+from graphmgpu.backends import _host
 from graphmgpu.files import _replacing
 from graphmgpu.runtime import _probe
+from graphmgpu.runtime._mapped import file_behind
 
 BINARY = ["npy", "npz", "zarr"]
 KINDS = [*BINARY, "mtx", "mtx.gz", "mtx.bz2", "csv", "tsv", "txt"]
@@ -121,7 +123,7 @@ def test_any_order_of_entries_or_bytes(where, form, tmp_path):
     assert x.name not in product.dask.layers  # the tasks read the file themselves
     np.save(tmp_path / "a.npy", a[1:])
     with pytest.raises(FileNotFoundError, match="removed or replaced"):
-        gm.to_numpy(product)
+        gm.to_numpy(gm.matmul(x.T, x))
 
 
 @pytest.mark.filterwarnings("ignore:the workers cannot see")
@@ -277,3 +279,24 @@ def test_loading_ten_times_as_much_takes_at_most_ten_times_the_memory(kind, tmp_
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] <= (2 if kind in BINARY else 10) * peaks[0]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_copies_to_and_from_any_view_of_a_file(compiled, tmp_path, monkeypatch):
+    monkeypatch.setattr(_host, "_COPY_THREADS", 4)
+    monkeypatch.setattr(_host, "_COMPILED_FROM_BYTES", 0 if compiled else 2**60)
+    monkeypatch.setattr(_host.private_pool, "limit", 0)
+    a = random((900, 700))
+    on_disk = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "f8", a.shape)
+    whole = file_behind(on_disk, writable=True)[...]
+    for box in np.s_[...], np.s_[3:800, 5:600], np.s_[::-2], np.s_[:, 7], np.s_[9], np.s_[:, ::3]:
+        for dtype, order in ("f8", "C"), ("f8", "F"), (">f8", "C"):
+            on_disk[...], expected = 0, np.zeros_like(a)
+            expected[box] = a[box]
+            _host.copy(whole[box].T, np.array(a[box].T, dtype, order=order))
+            np.testing.assert_array_equal(on_disk, expected)
+            _host.copy(back := np.empty(a[box].shape, dtype, order), whole[box])
+            np.testing.assert_array_equal(back, a[box])
+    os.truncate(tmp_path / "a.npy", 10**6)
+    with pytest.raises(OSError, match="has become shorter"):
+        _host.copy(np.empty((900, 500)), whole[:, :500])

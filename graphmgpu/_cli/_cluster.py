@@ -28,6 +28,8 @@ from graphmgpu.cluster._validation import blaming, json_schema
 from graphmgpu.cluster._values import DEFAULT_PORT, LOOPBACK
 from graphmgpu.runtime._losses import Losses
 
+_CLOSING_SECONDS = 8
+
 
 def _stopping() -> list[signal.Signals]:
     """Under nohup, a hang-up stays ignored."""
@@ -144,7 +146,9 @@ def _serve(make: Callable[[], Any], announce: Callable[[Any], None]) -> None:
             announce(server)
             await server.finished()
         finally:
-            await server.close()
+            # A worker that the same signal has ended is restarting, and may find no scheduler.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(server.close(), _CLOSING_SECONDS)
 
     logging.getLogger("distributed").setLevel(logging.WARNING)
     with suppress(asyncio.CancelledError, KeyboardInterrupt):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from math import prod
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from dask.system import CPU_COUNT
@@ -17,6 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from graphmgpu.backends._base import DType, HostArray
 from graphmgpu.backends._chores import chores
+from graphmgpu.backends._file_rows import move_rows
 from graphmgpu.backends._pool import Pool
 
 #: Smaller arrays are left to the allocator.
@@ -25,6 +26,8 @@ POOLED_FROM_BYTES = 2**22
 _COPY_THREADS = min(8, CPU_COUNT)  # more are slower
 _BYTES_PER_THREAD = 2**21
 _LARGEST_PAGE = 2**21
+_SHORTEST_ROW = 1024  # bytes that are worth a system call
+_COMPILED_FROM_BYTES = 2**29
 
 
 class Region(mmap.mmap):
@@ -81,6 +84,33 @@ class FileRegion(Region):
     """A map of a file. Its pages count as this process's memory for as long as they are mapped, and
     the system maps up to megabytes around each entry that is touched. So only `copy` touches it.
     """
+
+    descriptor: int
+
+    @classmethod
+    def of(cls, descriptor: int, access: int) -> "FileRegion":
+        region = cls(descriptor, 0, access=access)
+        region.descriptor = os.dup(descriptor)
+        weakref.finalize(region, os.close, region.descriptor)
+        return region
+
+    def try_moving(self, view: HostArray, other: HostArray, write: bool) -> bool:
+        """Copy between a view of this file and memory with no use of the map, if both have rows."""
+        if view.dtype != other.dtype or view.shape != other.shape or not hasattr(os, "preadv"):
+            return False
+        view, other = (np.atleast_2d(x.squeeze()) for x in (view, other))
+        if view.ndim == 2 and view.strides[1] != view.itemsize:
+            view, other = view.T, other.T
+        if view.ndim != 2 or {view.strides[1], other.strides[1]} != {view.itemsize}:
+            return False
+        if view.shape[1] * view.itemsize < _SHORTEST_ROW and not (
+            view.flags.c_contiguous and other.flags.c_contiguous
+        ):
+            return False
+        place = self.descriptor, view.ctypes.data - self.address, view.strides[0]
+        worth_it = len(self) >= _COMPILED_FROM_BYTES and private_pool.limit >= _COMPILED_FROM_BYTES
+        move_rows(*place, other, write, compiled=worth_it and _COPY_THREADS > 2)
+        return True
 
     def let_go(self, view: HostArray) -> None:
         low, high = (at - self.address for at in byte_bounds(view))
@@ -141,26 +171,29 @@ def copy(target: HostArray, source: HostArray) -> None:
 
 
 def _copy_part(target: HostArray, source: HostArray) -> None:
-    mapped = [x for x in (target, source) if x.size and is_in_file(x)]
+    files = [
+        (region, x)
+        for x in (target, source)
+        if x.size and isinstance(region := region_of(x), FileRegion)
+    ]
+    if len(files) == 1 and target.flags.writeable:
+        (region, view), writing = files[0], files[0][1] is target
+        if region.try_moving(view, source if writing else target, writing):
+            return
     most = max(_LARGEST_PAGE, private_pool.limit // (2 * _COPY_THREADS))
-    for x in mapped:
-        reach, axis = max(
-            (
-                (abs(s) * (n - 1), at)
-                for at, (s, n) in enumerate(zip(x.strides, x.shape, strict=True))
-            ),
-            default=(0, 0),
-        )
-        if reach > most and x.shape == target.shape:
-            parts = min(x.shape[axis], -(-reach // most))
+    for _, view in files:
+        reaches = [abs(step) * (n - 1) for step, n in zip(view.strides, view.shape, strict=True)]
+        if max(reaches, default=0) > most and view.shape == target.shape:
+            axis = int(np.argmax(reaches))
+            parts = min(view.shape[axis], -(-reaches[axis] // most))
             arrays = target, np.broadcast_to(source, target.shape)
-            for pair in zip(*(np.array_split(each, parts, axis) for each in arrays), strict=True):
+            for pair in zip(*(np.array_split(x, parts, axis) for x in arrays), strict=True):
                 _copy_part(*pair)
             return
     with np.errstate(all="ignore"):
         np.copyto(target, source, casting="unsafe")
-    for x in mapped:
-        cast(FileRegion, region_of(x)).let_go(x)
+    for region, view in files:
+        region.let_go(view)
 
 
 @cache

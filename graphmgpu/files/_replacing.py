@@ -6,8 +6,10 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from threading import Event
 
 _HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
 
@@ -43,6 +45,24 @@ def replacing(path: Path) -> Iterator[Path]:
         _sync(target.parent)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def flushing(path: Path) -> Iterator[None]:
+    """Keep the disk busy with what has been written so far, so that little is left at the end."""
+    over = Event()
+
+    def flush() -> None:
+        while not over.wait(0.25):
+            _sync_file(path)
+
+    with ThreadPoolExecutor(1) as thread:
+        flushed = thread.submit(flush)
+        try:
+            yield
+        finally:
+            over.set()
+    flushed.result()  # the system reports a failed write only once
 
 
 def _sync(path: Path) -> None:

@@ -16,7 +16,7 @@ from graphmgpu.backends import _host
 from graphmgpu.files import _market, _numpy, _table, _zarr
 from graphmgpu.files._loading import AnyPath, located
 from graphmgpu.files._problems import require_memory
-from graphmgpu.files._replacing import check_place, replacing
+from graphmgpu.files._replacing import check_place, flushing, replacing
 from graphmgpu.files._text import OPENERS
 
 
@@ -62,7 +62,8 @@ def in_memory(x: Any, what: str) -> Any:
 def _write(path: Path, kind: str, x: Any, what: str) -> Callable[[], Any]:
     if kind == ".npy":
         target = _numpy.create_npy(path, tuple(map(int, x.shape)), x.dtype.newbyteorder("="))
-        collect(x, target) if isinstance(x, da.Array) else _host.copy(target, x)
+        with flushing(path):
+            collect(x, target) if isinstance(x, da.Array) else _host.copy(target, x)
         return lambda: lazy(_numpy.read_npy(path))
     if kind == ".zarr":
         if isinstance(x, da.Array):

@@ -42,7 +42,7 @@ class MappedArray:
         return os.fstat(descriptor).st_ino == self.inode
 
     def _map(self, descriptor: int, access: int) -> mmap.mmap:
-        return FileRegion(descriptor, 0, access=access)
+        return FileRegion.of(descriptor, access)
 
     def __getitem__(self, box: Any) -> HostArray:
         descriptor = self.open(os.O_RDWR if self.writable else os.O_RDONLY)
