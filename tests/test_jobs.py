@@ -19,7 +19,7 @@ from helpers import cluster_of, eventually, random, triangle
 
 import graphmgpu as gm
 from graphmgpu._cli import main
-from graphmgpu.report._residual import triangular_backward_error
+from graphmgpu.report._residual import sampled_backward_error, triangle_of
 
 MIB = 2**20
 GRAPHMGPU = sys.executable, "-m", "graphmgpu"
@@ -92,13 +92,29 @@ def test_a_solve_over_its_own_input(command, kind, flags, options):
         assert json.load(trace)["traceEvents"]
 
 
+@pytest.mark.parametrize("assume", ["gen", "sym", "her", "pos"])
+def test_solve_and_cholesky(command, assume):
+    half, b = np.tril(triangle(30, "complex128"), -1) + 4 * np.eye(30), random(30)
+    done = command(
+        f"solve a.mtx b.csv --assume {assume} --lower", a_mtx=scipy.sparse.csr_array(half), b_csv=b
+    )
+    expected = scipy.linalg.solve(half, b, assume_a=assume, lower=True)
+    np.testing.assert_allclose(list(map(complex, done.stdout.split())), expected, atol=1e-14)
+    assert 0 < float(done.stderr.split()[-1]) < 1e-15
+    if assume == "pos":
+        assert command("cholesky a.mtx --lower -o c.npy").exit_code == 0
+        np.testing.assert_allclose(np.load("c.npy"), scipy.linalg.cholesky(half, True), atol=1e-14)
+        failed = command("cholesky a.csv", a_csv="1,2\n2,1")
+        assert (failed.exit_code, failed.stderr[-6:]) == (1, "row 1\n")
+
+
 @pytest.mark.parametrize("form", [scipy.sparse.csr_array, gm.to_device])
 def test_the_backward_error_of_a_wrong_solution(form):
     a, x, b = (random(shape, seed=seed) for seed, shape in enumerate([(9, 9), (9, 2), (9, 2)]))
     t = np.tril(a, -1).T + np.eye(9)
     norms = [np.linalg.norm(each, np.inf) for each in (t @ x - b, t, x, b)]
     held = form(a) if form is not gm.to_device else gm.matmul(a, np.eye(9), tile=4)
-    error, _ = triangular_backward_error(held, x, b, lower=True, trans="T", unit=True)
+    error, _ = sampled_backward_error(triangle_of(held, True, "T", True), x, b, unit=True)
     assert error == pytest.approx(norms[0] / (norms[1] * norms[2] + norms[3]))
 
 

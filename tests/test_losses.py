@@ -45,6 +45,8 @@ def jobs(n, tile):
         ),
         (lambda: gm.matmul(a, b, tile=tile), a @ b),
         (lambda: gm.solve_triangular(a, b, tile=tile), x),
+        (lambda: gm.solve(a[::-1], b, tile=tile), np.linalg.solve(a[::-1], b)),
+        (lambda: gm.cholesky(a, tile=tile), scipy.linalg.cholesky(a)),
     ]
 
 

@@ -1,15 +1,16 @@
 """The commands that compute a file from files."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 import click
 import numpy as np
 
 from graphmgpu._cli import _options
 from graphmgpu._cli._running import Files, Job, run
-from graphmgpu.api import _linalg
-from graphmgpu.report._residual import triangular_backward_error
+from graphmgpu.api import _linalg, _systems
+from graphmgpu.report._residual import sampled_backward_error, triangle_of, whole_of
 
 _FORMATS = (
     "Files may be .npy, .npz, .zarr, .mtx, .mtx.gz, .mtx.bz2, .csv, .tsv or .txt. "
@@ -20,8 +21,6 @@ _FORMATS = (
 def _job_options(command: Callable[..., None]) -> Callable[..., None]:
     doubt = "Needed only where a table leaves it in doubt."
     options = (
-        click.argument("a"),
-        click.argument("b"),
         click.option("-o", "--output", metavar="FILE", help="Default: CSV on standard output."),
         _options.config,
         click.option(
@@ -40,7 +39,7 @@ def _job_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _flops(a: Any, x: Any, dense: int) -> int:
+def _flops(a: Any, x: Any, dense: float) -> int:
     """`dense` is for one column."""
     columns = x.size // max(1, a.shape[0] if a.ndim == 2 else 1)
     return int(
@@ -48,7 +47,16 @@ def _flops(a: Any, x: Any, dense: int) -> int:
     )
 
 
+def _accuracy(matrix: Callable[[], Any], b: Any, unit: bool, x: Any) -> str:
+    with np.errstate(all="ignore"):
+        error, columns = sampled_backward_error(matrix(), x, b, unit)
+    part = f" in the first {columns} columns" if columns < x.size // max(1, len(x)) else ""
+    return f"backward error {error:.1e}{part}"
+
+
 @click.command(epilog=_FORMATS)
+@click.argument("a")
+@click.argument("b")
 @_job_options
 def matmul(**files: Any) -> None:
     """Multiply the matrices in files A and B. A may be sparse."""
@@ -61,6 +69,8 @@ def matmul(**files: Any) -> None:
 
 
 @click.command("solve-triangular", epilog=_FORMATS)
+@click.argument("a")
+@click.argument("b")
 @_job_options
 @click.option("--lower", is_flag=True, help="Use the lower triangle of A, not the upper.")
 @click.option(
@@ -77,13 +87,52 @@ def solve_triangular(lower: bool, trans: str, unit_diagonal: bool, **files: Any)
 
     def build(a: Any, b: Any) -> Job:
         x = _linalg.solve_triangular(a, b, lower=lower, trans=op, unit_diagonal=unit_diagonal)
-
-        def accuracy(solution: Any) -> str:
-            with np.errstate(all="ignore"):
-                error, columns = triangular_backward_error(a, solution, b, lower, op, unit_diagonal)
-            part = f" in the first {columns} columns" if columns < x.size // max(1, len(x)) else ""
-            return f"backward error {error:.1e}{part}"
-
+        accuracy = partial(
+            _accuracy, lambda: triangle_of(a, lower, op, unit_diagonal), b, unit_diagonal
+        )
         return Job(x, _flops(a, x, a.shape[0] ** 2), accuracy)
 
     run(Files(**files), build, square=True)
+
+
+@click.command(epilog=_FORMATS)
+@click.argument("a")
+@_job_options
+@click.option("--lower", is_flag=True, help="Read the lower triangle of A and give L, not U.")
+def cholesky(lower: bool, **files: Any) -> None:
+    """Factor a positive definite A. A sparse one is made dense."""
+
+    def build(a: Any, _: None) -> Job:
+        c = _systems.cholesky(a, lower=lower)
+        return Job(c, _flops(a, c, len(c) ** 2 / 3))
+
+    run(Files(**files, b=None), build, square=True, dense=True)
+
+
+@click.command(epilog=_FORMATS)
+@click.argument("a")
+@click.argument("b")
+@_job_options
+@click.option(
+    "--assume",
+    type=click.Choice(get_args(_systems.Assumption), case_sensitive=False),
+    default="gen",
+    show_default=True,
+    help="A is general, symmetric, Hermitian or positive definite.",
+)
+@click.option(
+    "--lower", is_flag=True, help="Unless A is general, read its lower triangle, not the upper."
+)
+def solve(assume: _systems.Assumption, lower: bool, **files: Any) -> None:
+    """Solve A X = B. A sparse A is made dense."""
+
+    def build(a: Any, b: Any) -> Job:
+        x, n = _systems.solve(a, b, assume_a=assume, lower=lower), a.shape[0]
+        factoring = (1 if assume == "pos" else 2) * n**4 / (3 * max(1, x.size))
+
+        def matrix() -> Any:
+            return a if assume == "gen" else whole_of(a, lower, assume != "sym")
+
+        return Job(x, _flops(a, x, factoring + 2 * n**2), partial(_accuracy, matrix, b, False))
+
+    run(Files(**files), build, square=True, dense=True)

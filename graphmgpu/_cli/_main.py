@@ -62,9 +62,8 @@ def main() -> None:
     """Blocked matmul and triangular solves on GPUs, as dask task graphs."""
 
 
-main.add_command(_cluster.cluster)
-main.add_command(_jobs.matmul)
-main.add_command(_jobs.solve_triangular)
+for _command in _cluster.cluster, _jobs.matmul, _jobs.solve_triangular, _jobs.cholesky, _jobs.solve:
+    main.add_command(_command)
 
 
 @main.command()

@@ -36,7 +36,7 @@ class Files:
     """The arguments that every job takes."""
 
     a: str
-    b: str
+    b: str | None
     output: str | None
     config: str | None
     profile: str | None
@@ -52,7 +52,8 @@ class Job(NamedTuple):
     accuracy: Callable[[Any], str] | None = None
 
 
-def run(files: Files, build: Callable[[Any, Any], Job], square: bool) -> None:
+def run(files: Files, build: Callable[[Any, Any], Job], square: bool, dense: bool = False) -> None:
+    """`square` and `dense` are about A."""
     # All that can be refused without workers is refused before they start.
     source, output = read_settings(files.config), None if files.output == "-" else files.output
     if output:
@@ -61,20 +62,22 @@ def run(files: Files, build: Callable[[Any, Any], Job], square: bool) -> None:
         _check_profile(Path(files.profile), files)
     choices = Choices(files.decimal, files.header, files.index)
     a, _, commas = read(files.a, choices)
-    b = in_memory(read(files.b, choices, commas).array, f"{files.b}: the dense matrix")
-    turn_a, turn_b = _orientation(a.shape, b.shape, files, square)
+    b = read(files.b, choices, commas).array if files.b is not None else None
+    turn_a, turn_b = _orientation(a.shape, (a if b is None else b).shape, files, square)
+    a = in_memory(a, f"{files.a}: the dense matrix") if dense else a
+    b = in_memory(b, f"{files.b}: the dense matrix")
 
     with ExitStack() as stack:
         stack.enter_context(_one_line_on_failure())
         cluster = stack.enter_context(Cluster(source))  # type: ignore[arg-type]
         if not source.settings.scheduler:
             cluster.client.run(_silence)
-        a, b = for_cluster(a, files.a), for_cluster(b, files.b)
+        a, b = for_cluster(a, files.a), for_cluster(b, files.b) if files.b else None
         start = time.perf_counter()
         with ExitStack() as written:
             with ExitStack() as recording:
                 seen = recording.enter_context(profile()) if files.profile else None
-                job = build(a.T if turn_a else a, b.T if turn_b else b)
+                job = build(a.T if turn_a else a, b.T if turn_b and b is not None else b)
                 solution = _write(job.result, output, written)
             paused = time.perf_counter()
             accuracy = f"; {job.accuracy(solution())}" if job.accuracy else ""

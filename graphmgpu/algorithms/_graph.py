@@ -58,8 +58,11 @@ class Graph:
         self._shared: tuple[Holder, ...] = ()
         self._local = sink is not None
 
+    def name_for(self, purpose: str) -> str:
+        return f"{self._operation}-{purpose}-{self._token}"
+
     def key(self, purpose: str, *index: int) -> Key:
-        return (f"{self._operation}-{purpose}-{self._token}", *index)
+        return (self.name_for(purpose), *index)
 
     def tile_key(self, tile: Index) -> Key:
         return (self.name, *(tile[axis] for axis in self._axes))
@@ -147,7 +150,7 @@ class Graph:
             return dask.get(self._tasks, task.key)
         return client.get(self._tasks, task.key, sync=False)
 
-    def array(self, dtype: DType, on_device: bool) -> da.Array:
+    def array(self, dtype: DType, on_device: bool, by_product: Key | None = None) -> da.Array:
         if dask.config.get("array.query-planning", None):
             raise RuntimeError(
                 "graphmgpu builds task graphs, which dask's array.query-planning does not accept; "
@@ -155,6 +158,7 @@ class Graph:
             )
         layer = Layer(self._tasks)
         layer.chunks, layer.on_device, layer.inputs = self.chunks, on_device, self._inputs
+        layer.by_product = by_product
         arrays: list[Any] = [x.data.array for x in self._inputs if isinstance(x.data, Chunked)]
         graph = HighLevelGraph.from_collections(self.name, layer, dependencies=arrays)
         ndim = len(self.chunks)

@@ -10,14 +10,24 @@ from typing import Any, ParamSpec
 
 import dask.array as da
 from dask.highlevelgraph import MaterializedLayer
+from dask.typing import Key
 
 from graphmgpu.algorithms._operand import Operand
 from graphmgpu.runtime._placement import place_of
 
 P = ParamSpec("P")
 
-#: Whether graphs are being built only to be looked at, perhaps where there is no CuPy.
+#: Whether arrays are being built that the user will not get, perhaps where there is no CuPy.
 sketching = ContextVar("sketching", default=False)
+
+
+@contextmanager
+def without_cupy() -> Iterator[None]:
+    token = sketching.set(True)
+    try:
+        yield
+    finally:
+        sketching.reset(token)
 
 
 class Layer(MaterializedLayer):
@@ -27,6 +37,8 @@ class Layer(MaterializedLayer):
     on_device = False
     #: The results of other tasks that it reads.
     inputs: Sequence[Operand] = ()
+    #: A task whose result is no tile, and which another operation reads.
+    by_product: Key | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MaterializedLayer, (self.mapping, self.annotations, self.collection_annotations)

@@ -58,6 +58,27 @@ def array_of_any_dtype(value: Any, name: str) -> Any:
         raise ValueError(f"{name} is not an array; make its rows equally long ({error})") from None
 
 
+def square(value: Any, name: str) -> Any:
+    """A dense one."""
+    require_square(value := array(value, name), name)
+    return value
+
+
+def require_square(a: Any, name: str) -> None:
+    if len(a.shape) != 2 or a.shape[0] != a.shape[1]:
+        raise ValueError(f"{name} has shape {a.shape}; pass a square matrix")
+
+
+def right_hand_side(value: Any, a: Any) -> Any:
+    b = array(value, "b")
+    if len(b.shape) not in (1, 2) or b.shape[0] != a.shape[0]:
+        raise ValueError(
+            f"shapes {a.shape} and {b.shape} do not match: "
+            f"pass a vector or a matrix with {a.shape[0]} rows"
+        )
+    return b
+
+
 def tile(value: object) -> int | None:
     return count(value, "tile", "the side of a tile")
 

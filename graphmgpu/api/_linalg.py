@@ -19,7 +19,7 @@ from graphmgpu.backends._sparse._rows import is_sparse, on_host, rows_of, transp
 from graphmgpu.runtime._site import current_client, site_of
 
 
-def _dense_or_sparse(a: Any) -> Any:
+def dense_or_sparse(a: Any) -> Any:
     if not is_sparse(a):
         return check.array(a, "a")
     sparse.matrix(a)
@@ -50,7 +50,7 @@ def matmul(a: Any, b: Any, *, tile: int | None = None) -> da.Array:
     MemoryError
         If the tiles do not fit a worker's budget.
     """
-    a, b, tile = _dense_or_sparse(a), check.array(b, "b"), check.tile(tile)
+    a, b, tile = dense_or_sparse(a), check.array(b, "b"), check.tile(tile)
     check.product_shape(a, b)
     dtype = np.result_type(a.dtype, b.dtype).newbyteorder("=")
     site = site_of(current_client())
@@ -152,12 +152,11 @@ def solve_triangular(
         When the result is computed, if the diagonal has a zero. It names the first such row.
         For a sparse `a` it is raised at the call.
     """
-    a, b, tile = _dense_or_sparse(a), check.array(b, "b"), check.tile(tile)
+    a, b, tile = dense_or_sparse(a), check.array(b, "b"), check.tile(tile)
     lower, unit_diagonal = check.flag(lower, "lower"), check.flag(unit_diagonal, "unit_diagonal")
     op = check.choice(trans, "trans", check.TRANS)
     right = check.choice(side, "side", {"left": False, "right": True})
-    if len(a.shape) != 2 or a.shape[0] != a.shape[1]:
-        raise ValueError(f"a has shape {a.shape}; pass a square matrix")
+    check.require_square(a, "a")
     if len(b.shape) not in (1, 2):
         raise ValueError(f"b has shape {b.shape}; pass a vector or a matrix")
     if b.shape[-1 if right else 0] != a.shape[0]:

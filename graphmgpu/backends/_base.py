@@ -14,6 +14,9 @@ DType: TypeAlias = np.dtype[Any]
 HostArray: TypeAlias = np.ndarray[Any, DType]
 Scalar: TypeAlias = Any  # a Python or NumPy number
 Role: TypeAlias = Literal["copy", "compute", "urgent"]
+#: What a strict lower triangle becomes. With "moved", zeros take the place of the upper one.
+Mirroring: TypeAlias = Literal["zero", "symmetric", "hermitian", "moved"]
+Allocator: TypeAlias = Callable[[tuple[int, ...], DType], Tile]
 
 
 def is_cupy(array: object) -> bool:
@@ -101,6 +104,20 @@ class Stream(Protocol):
 
     def trsm(self, a: Tile, x: Tile, lower: bool, unit: bool) -> None:
         """x = inv(a) @ x by substitution, reading one triangle of a."""
+
+    def potrf(self, a: Tile, empty: Allocator) -> Tile:
+        """a = U with U' U = a, from its upper triangle. The result holds 0, or the row at which
+        that failed, counted from 1.
+        """
+
+    def getrf(self, a: Tile, empty: Allocator) -> Tile:
+        """LU of a tall column-major matrix, in place. Returns its pivots, counted from 1."""
+
+    def mirror(self, a: Tile, mirroring: Mirroring) -> None:
+        """Fill the strict lower triangle of a square matrix from the upper one."""
+
+    def move_rows(self, target: Tile, to: Tile | None, source: Tile, origin: Tile | None) -> None:
+        """target[to] = source[origin], for int32 indices. None stands for all rows."""
 
 
 class Backend(ABC):

@@ -8,10 +8,20 @@ from typing import Any
 
 import numpy as np
 from dask.system import CPU_COUNT
-from scipy.linalg import get_blas_funcs
+from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from graphmgpu.backends import _host, _watchers
-from graphmgpu.backends._base import Backend, DType, HostArray, Role, Scalar, Tile, is_cupy
+from graphmgpu.backends._base import (
+    Allocator,
+    Backend,
+    DType,
+    HostArray,
+    Mirroring,
+    Role,
+    Scalar,
+    Tile,
+    is_cupy,
+)
 from graphmgpu.backends._substitution import solve_by_halves
 
 # NumPy cannot add a product in place. Bands of this many rows keep its temporary small.
@@ -84,6 +94,29 @@ class CpuStream:
             rows[...] = blas_trsm(1, np.array(triangle, order="F"), rows, lower=lower, diag=unit)
 
         solve_by_halves(self, leaf, _LEAF, a, x, lower)
+
+    def potrf(self, a: Tile, empty: Allocator) -> Tile:
+        factor, status = get_lapack_funcs("potrf", dtype=a.dtype)(
+            np.array(a, order="F"), overwrite_a=1
+        )
+        a[...] = factor
+        return np.array([status])
+
+    def getrf(self, a: Tile, empty: Allocator) -> Tile:
+        a[...], pivots, _ = get_lapack_funcs("getrf", dtype=a.dtype)(a, overwrite_a=True)
+        return pivots + 1
+
+    def mirror(self, a: Tile, mirroring: Mirroring) -> None:
+        below = np.tri(len(a), k=-1, dtype=bool)
+        image = a.T.conj() if mirroring == "hermitian" else a.T
+        np.copyto(a, 0 if mirroring == "zero" else image, where=below)
+        if mirroring == "hermitian":
+            np.fill_diagonal(a, a.diagonal().real.copy())
+        elif mirroring == "moved":
+            np.copyto(a, 0, where=below.T)
+
+    def move_rows(self, target: Tile, to: Tile | None, source: Tile, origin: Tile | None) -> None:
+        target[... if to is None else to] = source[... if origin is None else origin]
 
 
 class CpuBackend(Backend):

@@ -67,6 +67,10 @@ class Machine:
         most = 2 * self.lanes * self.panel_bytes(on_device)
         return max(most // 2, most - own_bytes) if self.cuda and on_device else most
 
+    def can_keep(self, size: float) -> bool:
+        """Whether the GPUs together have room for so many bytes of finished tiles."""
+        return self.cuda and size <= self.workers * stored_bytes(self.budget)
+
     def require(self, working_bytes: int) -> None:
         """Refuse a job whose working set is above the budget."""
         needed = working_bytes + (workspace_bytes(self.budget) if self.cuda else 0)

@@ -6,15 +6,17 @@ from math import ceil, prod
 from typing import Any, NamedTuple
 
 from graphmgpu.backends._base import DType, accumulator_dtype
+from graphmgpu.plan._elimination import strip_bytes
 from graphmgpu.plan._hardware import Hardware
 from graphmgpu.plan._work import Effort, Work
-from graphmgpu.runtime import _batches, _factors, _replicas, _rows, _tasks
+from graphmgpu.runtime import _batches, _elimination, _factors, _replicas, _rows, _tasks, _tiles
 from graphmgpu.runtime._accumulator import Arithmetic
 from graphmgpu.runtime._outlet import Form
 from graphmgpu.runtime._placement import Task, TaskRef
 from graphmgpu.runtime._window import Window
 
 _SUBSTITUTION_ROW = 0.15e-6  # seconds for which each row of a diagonal block waits for the last
+_CHOLESKY_ROW, _PIVOT_ROW = 0.5e-6, 5e-6  # the same in a factorization
 _LONG_ROW = 2**15  # bytes; the bus carries a panel of shorter rows far below its rate
 _KERNEL_GAP = 10e-6
 _SPARSE_SHARE = 0.3  # of the memory's rate, which a sparse kernel reaches
@@ -60,6 +62,11 @@ class Costs:
             _rows.put_rows: self._result,
             _rows.take_rows: self._take,
             _rows.view_of: self._view,
+            _elimination.eliminate: self._eliminate,
+            _elimination.reorder: self._reorder,
+            _tiles.mirrored_tile: self._mirrored,
+            _tiles.zero_tile: self._zeros,
+            _tiles.land_tile: self._land,
         }
 
     def fill(self, work: Work, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
@@ -170,6 +177,7 @@ class Costs:
         lefts: Task,
         rights: object,
         triangle: Task | None = None,
+        factored_from: int | None = None,
     ) -> _Stage:
         """Adds its real flops and its uploads to `work`."""
         staging, item, left = how.staging, self._item(how), self._panel(lefts)
@@ -177,7 +185,10 @@ class Costs:
         depth, reach = left.entries // max(1, prod(left.shape[:-1])), min(height, staging.reach)
         operands = [left, self._panel(rights)] if isinstance(rights, Task) else [left]
         from_host = sum(read.from_host for read in operands)
-        work.flops += 2 * height * across * depth
+        work.flops += (1 if how.upper_only else 2) * height * across * depth
+        if factored_from is not None:
+            work.flops += height**3 // 3
+            work.kernel_seconds += height * _CHOLESKY_ROW
         work.reads += [read.tiles for read in operands]
         kernels = left.windows
         if from_host:
@@ -204,9 +215,71 @@ class Costs:
         block: Task,
         is_chunk: bool,
     ) -> None:
-        read = self._window(block)
         self._outlet(work, Form(shape, dtype, cuda), prod(shape) * dtype.itemsize)
-        work.upload, work.reads = read.from_host * dtype.itemsize, [read.tiles]
+        self._copied(work, block, dtype)
+
+    def _eliminate(
+        self,
+        work: Work,
+        how: Arithmetic,
+        shape: tuple[int, int],
+        first: int | None,
+        seed: Task | TaskRef,
+        _after: object,
+        *steps: Task,
+    ) -> None:
+        self.caveats["The model of LU is rough, and has not been compared with measurements."] = (
+            None
+        )
+        (n, width), item = shape, how.dtype.itemsize
+        self._outlet(
+            work,
+            Form((n + 1, width), how.dtype, how.on_device or first is None),
+            (n + 1) * width * item,
+        )
+        work.buffers += strip_bytes(n, how.staging.depth, item) - n * width * item
+        if isinstance(seed, TaskRef):
+            work.reads.append([(seed.key, n * width * item)])
+        else:
+            self._copied(work, seed, how.dtype)
+        work.head = work.upload
+        for rows, strip, _ in (step.args for step in steps):
+            read, depth = self._window(strip), rows.stop - rows.start
+            size = (n - rows.start) * depth * item
+            work.flops += (2 * (n - rows.stop) + depth) * depth * width
+            work.upload += size * bool(read.from_host)
+            work.reads.append([(key, size) for key, _ in read.tiles])
+        if first is not None:
+            work.flops += (n - first) * width**2 - width**3 // 3
+            work.kernel_seconds += width * _PIVOT_ROW
+        work.flops *= 4 if how.dtype.kind == "c" else 1
+        self._kernels(work, how.dtype, 2 * n * width * item, 1 + len(steps))
+
+    def _copied(self, work: Work, block: Task, dtype: DType) -> None:
+        read = self._window(block)
+        work.upload += read.from_host * dtype.itemsize
+        work.reads.append(read.tiles)
+
+    def _reorder(
+        self, work: Work, how: Arithmetic, form: Form, source: Task | int, _: object
+    ) -> None:
+        size = prod(form.shape) * form.dtype.itemsize
+        self._outlet(work, form, size)
+        work.buffers += strip_bytes(form.shape[0], how.staging.depth, form.dtype.itemsize) - size
+        if isinstance(source, Task):
+            self._copied(work, source, form.dtype)
+
+    def _mirrored(self, work: Work, form: Form, block: Task, *_: object) -> None:
+        self._outlet(work, form, size := prod(form.shape) * form.dtype.itemsize)
+        work.buffers += size
+        self._copied(work, block, form.dtype)
+
+    def _zeros(self, work: Work, form: Form) -> None:
+        work.on_device, work.itemsize = self._cuda and form.on_device, form.dtype.itemsize
+
+    def _land(self, work: Work, tile: TaskRef, sink: object) -> None:
+        work.is_job, work.download = True, self.graph[tile.key].size
+        work.size = 0 if sink else work.download
 
     def _constant(self, work: Work, tile: Any) -> None:
         work.size = getattr(tile, "nbytes", 0)

@@ -7,6 +7,7 @@ from typing import Literal
 import dask.array as da
 import numpy as np
 
+from graphmgpu.algorithms._layer import without_cupy
 from graphmgpu.algorithms._operand import Chunked, InPlace, Operand
 from graphmgpu.algorithms._product import product
 from graphmgpu.algorithms._triangular import solve
@@ -14,7 +15,7 @@ from graphmgpu.backends._base import DType
 from graphmgpu.plan._distribution import plan_distribution
 from graphmgpu.plan._machine import Machine
 from graphmgpu.plan._tiling import sizes
-from graphmgpu.report._sketch import Nowhere, only_sketching
+from graphmgpu.report._sketch import Nowhere
 
 Kind = Literal["matmul", "solve-triangular"]
 
@@ -41,7 +42,7 @@ def imagined_job(
         return Operand(Chunked(name, chunks, array), shape, dtype, machine.cuda, (0, 1))
 
     a, b = operand((n, n)), operand((n, width))
-    with only_sketching():
+    with without_cupy():
         if kind == "matmul":
             return product(kind, a, b, None, (1, 0), dtype, machine, tile)
         return solve(a, b, True, "N", False, False, dtype, machine, tile)

@@ -1,4 +1,4 @@
-"""How well a solution satisfies its triangular system."""
+"""How well a solution satisfies its system, where the matrix is only a part of what is stored."""
 
 import warnings
 from typing import Any
@@ -14,29 +14,34 @@ from graphmgpu.algorithms._collect import collect
 _COLUMNS = 32
 
 
-def triangular_backward_error(
-    a: Any, x: Any, b: Any, lower: bool, trans: str, unit: bool
-) -> tuple[float, int]:
-    """norm(op(a) @ x - b) / (norm(a) * norm(x) + norm(b)) in the infinity norm, and the number of
-    columns that it covers. It is computed by dask and NumPy, and so checks our kernels.
+def triangle_of(a: Any, lower: bool, trans: str = "N", unit: bool = False) -> Any:
+    """Of a dask array or a SciPy matrix. With `unit` it has no diagonal."""
+    if trans != "N":
+        a, lower = (a.conj() if trans == "C" else a).T, not lower
+    module = scipy.sparse if scipy.sparse.issparse(a) else da
+    with warnings.catch_warnings(action="ignore", category=da.PerformanceWarning):
+        return module.tril(a, -unit) if lower else module.triu(a, +unit)
+
+
+def whole_of(a: da.Array, lower: bool, conjugate: bool) -> da.Array:
+    """The symmetric or Hermitian matrix that one triangle stands for."""
+    a = a.rechunk((a.chunks[0],) * 2)
+    own, image = triangle_of(a, lower), triangle_of(a, lower, "C" if conjugate else "T", unit=True)
+    whole: da.Array = own + image
+    return whole
+
+
+def sampled_backward_error(a: Any, x: Any, b: Any, unit: bool = False) -> tuple[float, int]:
+    """norm(a @ x - b) / (norm(a) * norm(x) + norm(b)) in the infinity norm, and the number of
+    columns that it covers. `unit` adds the identity to `a`. It is computed by dask and NumPy, and
+    so checks our kernels.
     """
     x, b = (_first_columns(each) for each in (x, b))
     if not x.size:
         return 0.0, x.shape[1]
-    x = x.astype(np.result_type(x.dtype, np.float64))
-    if trans != "N":
-        a, lower = (a.conj() if trans == "C" else a).T, not lower
-    wide = np.result_type(a.dtype, np.float64)
-    if scipy.sparse.issparse(a):
-        triangle = (scipy.sparse.tril(a, -unit) if lower else scipy.sparse.triu(a, +unit)).astype(
-            wide
-        )
-        product, sums = triangle @ x, abs(triangle).sum(axis=1)
-    else:
-        with warnings.catch_warnings(action="ignore", category=da.PerformanceWarning):
-            triangle = (da.tril(a, -unit) if lower else da.triu(a, +unit)).astype(wide)
-        columns = da.from_array(x, (triangle.chunks[1], -1), name=False)
-        product, sums = dask.compute(triangle @ columns, abs(triangle).sum(axis=1))
+    x, a = (each.astype(np.result_type(each.dtype, np.float64)) for each in (x, a))
+    columns = da.from_array(x, (a.chunks[1], -1), name=False) if isinstance(a, da.Array) else x
+    product, sums = dask.compute(a @ columns, abs(a).sum(axis=1))
     residual = _norm(product + (x if unit else 0) - b)
     scale = (float(sums.max()) + unit) * _norm(x) + _norm(b)
     return (residual / scale if residual else 0.0), x.shape[1]

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
 from itertools import accumulate, pairwise, product
@@ -14,7 +13,7 @@ import numpy as np
 from dask.core import flatten
 from dask.typing import Key
 
-from graphmgpu.algorithms._layer import Layer, rebuilder, sketching
+from graphmgpu.algorithms._layer import Layer, rebuilder, without_cupy
 from graphmgpu.algorithms._operand import Chunked, Embedded, InPlace, Operand
 from graphmgpu.algorithms._sparse._spread import Spread
 from graphmgpu.backends._base import DType, is_cupy
@@ -51,15 +50,6 @@ class Sketch:
     arrays: dict[str, Tiles] = field(default_factory=dict)
 
 
-@contextmanager
-def only_sketching() -> Iterator[None]:
-    token = sketching.set(True)
-    try:
-        yield
-    finally:
-        sketching.reset(token)
-
-
 def sketch(x: da.Array, site: Site, plan_again: bool) -> Sketch:
     """A result with NumPy tiles is planned as `to_numpy` would run it."""
     written = not site.clustered or (site.shares_memory and x.nbytes >= SHARE_FROM_BYTES)
@@ -74,7 +64,7 @@ def sketch(x: da.Array, site: Site, plan_again: bool) -> Sketch:
                 arguments = tuple(_moved(argument, site, rebuilt) for argument in arguments)
             if any(isinstance(each, Operand) and each.on_device for each in arguments):
                 sink = {}
-            with only_sketching():
+            with without_cupy():
                 rebuilt[name] = new = layer.call.func(*arguments, **sink)
             if not all(_is_ours(x, reader) for reader in x.dask.dependents[name]):
                 result.tasks |= _bridges(name, layer.chunks, new)

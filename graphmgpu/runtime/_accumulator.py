@@ -5,13 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 
-from graphmgpu.backends._base import DType, Scalar, Tile, accumulator_dtype
+import numpy as np
+
+from graphmgpu.backends._base import DType, Scalar, Stream, Tile, accumulator_dtype
 from graphmgpu.plan._runs import Staging
 from graphmgpu.runtime._job import Job
 from graphmgpu.runtime._staging import Stager
 from graphmgpu.runtime._window import Mosaic
 
 Done = Callable[[slice], None]
+
+_THINNEST_BAND = 256
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,18 @@ class Arithmetic:
     transposed: bool = False  # the result is the transpose of what is accumulated
     lower: bool = False
     unit_diagonal: bool = False
+    upper_only: bool = False  # products need not reach below the diagonal
 
 
 class Accumulator:
-    def __init__(self, job: Job, how: Arithmetic, shape: tuple[int, ...], tallest: int) -> None:
+    def __init__(
+        self, job: Job, how: Arithmetic, shape: tuple[int, ...], tallest: int, buffer: Tile = None
+    ) -> None:
         """`tallest` is the most rows that one update touches."""
         dtype = accumulator_dtype(how.dtype)
-        self.buffer = job.empty(shape[::-1], dtype).T if how.transposed else job.empty(shape, dtype)
+        if buffer is None:
+            buffer = job.empty(shape[::-1], dtype).T if how.transposed else job.empty(shape, dtype)
+        self.buffer = buffer
         self._job = job
         self._how = how
         # The factor that the buffer still owes, which the next product applies for free.
@@ -101,12 +110,26 @@ class Accumulator:
         if self._left.in_place(triangle):
             self._trsm(x, triangle)
             return
-        for block in self._panels(len(x))[:: 1 if lower else -1]:
+        staging = self._how.staging
+        for block in _cuts(len(x), min(staging.depth, staging.reach))[:: 1 if lower else -1]:
             column = triangle.cut(1, block)
             self._trsm(x[block], column.cut(0, block))
             rest = slice(block.stop, None) if lower else slice(block.start)
             if len(x[rest]):
                 self._gemm(x[rest], column.cut(0, rest), Mosaic.of(x[block]))
+
+    def factor(self, first_row: int) -> None:
+        """buffer = U with U' U = buffer. The whole factorization is waiting for it."""
+        job = self._job
+        job.hurry()
+        with job.computing() as compute:
+            status = compute.potrf(self.buffer, job.empty)
+        self.count(len(self.buffer) ** 3 // 3)
+        if failed := int(job.read_back(status)[0]):
+            raise np.linalg.LinAlgError(
+                "the matrix is not positive definite: its leading block ceases to be so in "
+                f"row {first_row + failed - 1}"
+            )
 
     def settle(self) -> None:
         """Apply the factor that is owed, so that the buffer holds its true value."""
@@ -125,11 +148,20 @@ class Accumulator:
             for rows in _cuts(height, reach):
                 band = left if height <= reach else left.cut(-2, rows)
                 with self._left.load(band) as a, self._job.computing() as compute:
-                    compute.gemm(self._how.alpha, a, b, self._owed, target[..., rows, :])
+                    if self._how.upper_only:
+                        self._upper_gemm(compute, a, b[:, rows.start :], target[rows, rows.start :])
+                    else:
+                        compute.gemm(self._how.alpha, a, b, self._owed, target[..., rows, :])
                 if done:
                     done(rows)
         self._owed = 1
-        self._count(2 * target.size * left.shape[-1])
+        self.count((1 if self._how.upper_only else 2) * target.size * left.shape[-1])
+
+    def _upper_gemm(self, compute: Stream, a: Tile, b: Tile, c: Tile) -> None:
+        """In bands that each start at the diagonal, which is as fast as syrk."""
+        for rows in _cuts(len(c), max(_THINNEST_BAND, len(self.buffer) // 8)):
+            columns = slice(rows.start, None)
+            compute.gemm(self._how.alpha, a[rows], b[:, columns], self._owed, c[rows, columns])
 
     def _trsm(self, x: Tile, triangle: Mosaic) -> None:
         with (
@@ -137,9 +169,9 @@ class Accumulator:
             self._job.computing() as compute,
         ):
             compute.trsm(a, x, self._how.lower, self._how.unit_diagonal)
-        self._count(x.size * len(x))
+        self.count(x.size * len(x))
 
-    def _count(self, operations: int) -> None:
+    def count(self, operations: int) -> None:
         self._job.flops += operations * (4 if self.buffer.dtype.kind == "c" else 1)
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from graphmgpu.backends._base import Tile
-from graphmgpu.backends._sparse._base import Allocator, Factor, Pattern, Rows, Triangle
+from graphmgpu.backends._base import Allocator, Tile
+from graphmgpu.backends._sparse._base import Factor, Pattern, Rows, Triangle
 from graphmgpu.backends._sparse._kernels import analyse
 from graphmgpu.plan._parts import analysis_bytes
 from graphmgpu.plan._work import Effort

@@ -165,6 +165,11 @@ class Job:
         stream.download(array, target)
         return target
 
+    def read_back(self, array: Tile) -> HostArray:
+        """Wait for something small that this job's kernels have written."""
+        self.lane.peek.follow(self.last_kernel)
+        return self.peek(array)
+
     def ship(self, source: Tile, target: HostArray) -> None:
         """Download part of a buffer as it stands now. It has arrived when the task returns."""
         with self._timed("download", self.lane.download, self._latest.values()) as download:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from dask.sizeof import sizeof
 from distributed.protocol import dask_deserialize, dask_serialize
 from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
 
@@ -42,6 +43,8 @@ def install() -> None:
 
 def _register() -> None:
     array_type = sys.modules["cupy"].ndarray
+    sizeof.dispatch(array_type)  # so that dask's own is not registered later
+    sizeof.register(array_type, lambda x: x.nbytes if any(x.strides) else x.itemsize)
     dask_serialize.register(array_type, partial(_serialize, to_host))
     dask_deserialize.register(array_type, _deserialize)
     # These two are for UCX, which sends device memory as it is.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphmgpu.backends import _host
-from graphmgpu.backends._base import DType, Tile, is_cupy
+from graphmgpu.backends._base import DType, HostArray, Tile, is_cupy
 from graphmgpu.runtime._accumulator import Accumulator, Arithmetic
 from graphmgpu.runtime._job import Job
 from graphmgpu.runtime._outlet import Outlet, Part
@@ -24,6 +24,8 @@ class Stage(NamedTuple):
     lefts: Sequence[Window]
     rights: Sequence[Window | slice]  # a slice stands for rows of the tile itself
     triangle: Window | None = None
+    #: For a diagonal tile that is then to be factored, its first row in the whole matrix.
+    factored_from: int | None = None
 
 
 class Diagonal(NamedTuple):
@@ -86,6 +88,8 @@ def _run_stage(tile: Accumulator, stage: Stage, outlet: Outlet | None, alone: bo
         tile.substitute(stage.rows, stage.triangle.open())
         if send:
             send(stage.rows)
+    elif stage.factored_from is not None:
+        tile.factor(stage.factored_from)
 
 
 def first_zero(on_device: bool, diagonals: Sequence[Diagonal]) -> int | None:
@@ -96,10 +100,15 @@ def first_zero(on_device: bool, diagonals: Sequence[Diagonal]) -> int | None:
 
 def _zeros(job: Job, diagonals: Iterable[Diagonal]) -> Iterable[int]:
     for first_row, block in diagonals:
-        for (top, left), piece in block.open().pieces:
-            if -piece.shape[0] < top - left < piece.shape[1]:
-                found = np.flatnonzero(job.peek(piece.diagonal(top - left)) == 0)
-                yield from (first_row + max(top, left) + found[:1]).tolist()
+        for start, entries in diagonal_pieces(job, block.open()):
+            yield from (first_row + start + np.flatnonzero(entries == 0)[:1]).tolist()
+
+
+def diagonal_pieces(job: Job, block: Mosaic) -> Iterable[tuple[int, HostArray]]:
+    """Parts of a block's diagonal on the host, each with its first row."""
+    for (top, left), piece in block.pieces:
+        if -piece.shape[0] < top - left < piece.shape[1]:
+            yield max(top, left), job.peek(piece.diagonal(top - left))
 
 
 def _refuse_singular(zeros: Iterable[int | None]) -> None:

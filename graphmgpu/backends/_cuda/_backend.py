@@ -17,8 +17,18 @@ import cupy
 import numpy as np
 from cupy.cuda import nvtx
 
-from graphmgpu.backends._base import Backend, DType, Exported, HostArray, Role, Scalar, Tile
-from graphmgpu.backends._cuda import _direct, _kernels, _memory, _peer, _transfer
+from graphmgpu.backends._base import (
+    Allocator,
+    Backend,
+    DType,
+    Exported,
+    HostArray,
+    Mirroring,
+    Role,
+    Scalar,
+    Tile,
+)
+from graphmgpu.backends._cuda import _cusolver, _direct, _kernels, _memory, _peer, _transfer
 from graphmgpu.backends._cuda._cublas import Handle
 from graphmgpu.backends._host import pinnable_empty
 from graphmgpu.backends._substitution import solve_by_halves
@@ -133,6 +143,33 @@ class CudaStream:
             else:
                 leaf = partial(_kernels.substitute, lower=lower, unit=unit)
                 solve_by_halves(self, leaf, _kernels.SUBSTITUTE_ORDER, a, x, lower)
+
+    @cached_property
+    def _solver(self) -> _cusolver.Handle:
+        return _cusolver.Handle()
+
+    def potrf(self, a: Tile, empty: Allocator) -> Tile:
+        with self._raw:
+            if a.strides[1] <= a.strides[0]:
+                status = self._solver.potrf(a.T, empty)
+                _kernels.mirror(a, "zero")
+            else:  # the fast triangle is the other one
+                _kernels.mirror(a, "symmetric")
+                status = self._solver.potrf(a, empty)
+                _kernels.mirror(a.T, "moved")
+        return status
+
+    def getrf(self, a: Tile, empty: Allocator) -> Tile:
+        with self._raw:
+            return self._solver.getrf(a, empty)
+
+    def mirror(self, a: Tile, mirroring: Mirroring) -> None:
+        with self._raw:
+            _kernels.mirror(a, mirroring)
+
+    def move_rows(self, target: Tile, to: Tile | None, source: Tile, origin: Tile | None) -> None:
+        with self._raw:
+            _kernels.move_rows(target, to, source, origin)
 
 
 class CudaBackend(Backend):

@@ -3,18 +3,19 @@
 from functools import cache
 from importlib.resources import files
 from math import ceil
-from typing import Any
+from typing import Any, get_args
 
 import cupy
 import numpy as np
 
-from graphmgpu.backends._base import DType, Scalar, Tile
+from graphmgpu.backends._base import DType, Mirroring, Scalar, Tile
 
-# These three repeat constants of substitute.cu, and the last one of exact_gemm.cu.
+# These repeat constants of substitute.cu, exact_gemm.cu and mirror.cu.
 SUBSTITUTE_ORDER = 256
 _SUBSTITUTE_COLUMNS = 32
 _SUBSTITUTE_THREADS = 256
 _EXACT_SIDE = 16
+_MIRROR_SIDE, _MIRROR_ROWS = 32, 8
 
 
 @cache
@@ -22,7 +23,8 @@ def _kernel(name: str, dtype: DType) -> Any:
     if dtype.kind in "iu":  # wrapping arithmetic is the same with and without a sign
         c_type = "unsigned " + {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]
     else:
-        c_type = {"bool": "bool", "float32": "float", "float64": "double"}[dtype.name]
+        c_type = {"?": "bool", "f": "float", "d": "double"}[dtype.char.lower()]
+        c_type = f"complex<{c_type}>" if dtype.kind == "c" else c_type
     instance = f"{name}<{c_type}>"
     source = files(__package__).joinpath(f"{name}.cu").read_text(encoding="utf-8")
     module = cupy.RawModule(code=source, options=("--std=c++17",), name_expressions=[instance])
@@ -51,3 +53,16 @@ def exact_gemm(alpha: Scalar, a: Tile, b: Tile, beta: Scalar, c: Tile) -> None:
     arguments = (*_strided(a), *_strided(b), *_strided(c), *extents, *scales)
     blocks = count * ceil(m / _EXACT_SIDE) * ceil(n / _EXACT_SIDE)
     _kernel("exact_gemm", c.dtype)((blocks,), (_EXACT_SIDE, _EXACT_SIDE), arguments)
+
+
+def mirror(a: Tile, mirroring: Mirroring) -> None:
+    arguments = *_strided(a), np.int32(len(a)), np.int32(get_args(Mirroring).index(mirroring))
+    blocks = (ceil(len(a) / _MIRROR_SIDE),) * 2
+    _kernel("mirror", a.dtype)(blocks, (_MIRROR_SIDE, _MIRROR_ROWS), arguments)
+
+
+def move_rows(target: Tile, to: Tile | None, source: Tile, origin: Tile | None) -> None:
+    rows, width = len(source if origin is None else origin), source.shape[1]
+    indices = (np.uintp(0) if index is None else index for index in (to, origin))
+    arguments = *_strided(target), *_strided(source), *indices, np.int32(width)
+    _kernel("move_rows", target.dtype)((rows,), (min(256, 32 * ceil(width / 32)),), arguments)

@@ -1,11 +1,8 @@
 """What the runtime asks of a device's sparse kernels."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from graphmgpu.backends._base import DType, Tile
-
-Allocator = Callable[[tuple[int, ...], DType], Tile]
+from graphmgpu.backends._base import Allocator, Tile
 
 
 class Rows(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from graphmgpu.backends._base import HostArray, Tile
-from graphmgpu.backends._sparse._base import Allocator, Triangle
+from graphmgpu.backends._base import Allocator, HostArray, Tile
+from graphmgpu.backends._sparse._base import Triangle
 
 
 def _substitute(

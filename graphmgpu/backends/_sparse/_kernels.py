@@ -2,8 +2,8 @@
 
 import scipy.sparse
 
-from graphmgpu.backends._base import Tile
-from graphmgpu.backends._sparse._base import Allocator, Pattern, Rows, Triangle
+from graphmgpu.backends._base import Allocator, Tile
+from graphmgpu.backends._sparse._base import Pattern, Rows, Triangle
 
 
 def analyse(cuda: bool, triangle: Triangle, empty: Allocator | None = None) -> Pattern:

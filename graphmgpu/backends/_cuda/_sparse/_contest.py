@@ -7,10 +7,10 @@ from threading import Lock
 
 import cupy
 
-from graphmgpu.backends._base import DType, Tile
+from graphmgpu.backends._base import Allocator, DType, Tile
 from graphmgpu.backends._cuda._sparse._cusparse import Analysis, CusparseError
 from graphmgpu.backends._cuda._sparse._factor import CudaPattern
-from graphmgpu.backends._sparse._base import Allocator, Triangle
+from graphmgpu.backends._sparse._base import Triangle
 from graphmgpu.plan._sparse_kernels import cusparse_floor
 
 #: cuSPARSE takes several times the memory, so it must win by more than noise.

@@ -5,9 +5,9 @@ from typing import Any
 import cupy
 import numpy as np
 
-from graphmgpu.backends._base import Tile
+from graphmgpu.backends._base import Allocator, Tile
 from graphmgpu.backends._cuda._sparse._launch import c_type, module, over, structure
-from graphmgpu.backends._sparse._base import Allocator, Triangle
+from graphmgpu.backends._sparse._base import Triangle
 from graphmgpu.plan._sparse_kernels import Shape
 
 _PLAIN = "find_levels", "find_gates", "invert", "reorder<int, true>"

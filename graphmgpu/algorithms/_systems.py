@@ -1,0 +1,107 @@
+"""Factorizations and the solves with them, as chains of operations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import dask.array as da
+
+from graphmgpu.algorithms import _cholesky, _elimination, _rearranging, _triangular
+from graphmgpu.algorithms._distribute import distribute
+from graphmgpu.algorithms._layer import without_cupy
+from graphmgpu.algorithms._operand import Chunked, Operand, operand
+from graphmgpu.algorithms._results import DeviceArray
+from graphmgpu.backends._base import DType, Mirroring
+from graphmgpu.plan._machine import Machine
+from graphmgpu.runtime._process import cupy_meta
+from graphmgpu.runtime._site import Site
+
+Structure = Literal["general", "symmetric", "hermitian", "positive"]
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Between two operations, tiles stay on the devices if they are `resident`. That may be so
+    even where the caller's operands, and hence the result, are not `on_device`.
+    """
+
+    site: Site
+    dtype: DType
+    tile: int | None
+    on_device: bool
+    resident: bool
+
+    @classmethod
+    def of(
+        cls, site: Site, dtype: DType, tile: int | None, entries: float, *operands: Operand
+    ) -> "Chain":
+        """`entries` is how many the devices would have to keep."""
+        on_device = any(x.on_device for x in operands)
+        resident = on_device or site.machine.can_keep(entries * dtype.itemsize)
+        return cls(site, dtype, tile, on_device, resident)
+
+    @property
+    def machine(self) -> Machine:
+        return self.site.machine_for(self.dtype)
+
+    def step(self, build: Callable[..., da.Array], *arguments: Any) -> Operand:
+        with without_cupy():
+            array = build(*arguments)
+        return replace(operand(array, self.site), on_device=array.dask.layers[array.name].on_device)
+
+    def result(self, x: Operand) -> da.Array:
+        assert isinstance(x.data, Chunked)
+        array = x.data.array
+        assert array is not None
+        if not x.on_device:
+            return array
+        if not self.on_device:
+            return _rearranging.landed(x, self.machine)
+        return DeviceArray(array.dask, array.name, array.chunks, meta=cupy_meta(x.ndim, x.dtype))
+
+    def cholesky(self, a: Operand, lower: bool) -> Operand:
+        arguments = self.dtype, self.machine, self.tile, self.resident
+        return self.step(_cholesky.cholesky, a, lower, *arguments)
+
+    def mirrored(self, a: Operand, lower: bool, structure: Structure) -> Operand:
+        if structure == "general":
+            return a
+        mirroring: Mirroring = "symmetric" if structure == "symmetric" else "hermitian"
+        arguments = self.dtype, self.machine, self.tile, self.resident
+        return self.step(_rearranging.mirrored, a, lower, mirroring, *arguments)
+
+    def lu(self, a: Operand, for_caller: bool = False) -> tuple[Operand, Operand]:
+        machine, on_device = self.machine, self.on_device if for_caller else self.resident
+        arguments = self.dtype, machine, self.tile, on_device, self.resident
+        strips = self.step(_elimination.lu, a, *arguments)
+        piv = self.step(_elimination.pivots, strips, machine, for_caller and on_device)
+        # A lone GPU reads parts of strips where they lie. Others would have to hold or fetch all.
+        alone = machine.cuda and machine.workers == 1 and self.tile is None
+        if alone or strips.on_device != machine.cuda or len(strips.layout.chunks[1] or ()) < 2:
+            return strips, piv
+        return self.step(distribute, strips, machine, self.tile), piv
+
+    def substitute(self, a: Operand, b: Operand, lower: bool, trans: str, unit: bool) -> Operand:
+        arguments = False, self.dtype, self.machine, self.tile
+        return self.step(_triangular.solve, a, b, lower, trans, unit, *arguments)
+
+    def cho_solve(self, c: Operand, lower: bool, b: Operand) -> Operand:
+        for trans in ("N", "C") if lower else ("C", "N"):
+            b = self.substitute(c, b, lower, trans, unit=False)
+        return b
+
+    def lu_solve(self, lu: Operand, piv: Operand, b: Operand | None, trans: str) -> Operand:
+        """With no `b`, the inverse."""
+        placing = self.dtype, self.machine, self.resident
+        if trans == "N" or b is None:
+            b = self.step(_elimination.permuted, b, piv, False, *placing)
+            b = self.substitute(lu, b, lower=True, trans="N", unit=True)
+            return self.substitute(lu, b, lower=False, trans="N", unit=False)
+        b = self.substitute(lu, b, lower=False, trans=trans, unit=False)
+        b = self.substitute(lu, b, lower=True, trans=trans, unit=True)
+        return self.step(_elimination.permuted, b, piv, True, *placing)
+
+    def solve(self, a: Operand, b: Operand | None, structure: Structure, lower: bool) -> Operand:
+        if structure == "positive" and b is not None:
+            return self.cho_solve(self.cholesky(a, lower), lower, b)
+        return self.lu_solve(*self.lu(self.mirrored(a, lower, structure)), b, "N")

@@ -1,0 +1,59 @@
+"""Tasks that make a tile with no arithmetic."""
+
+from contextlib import suppress
+
+import numpy as np
+from distributed import secede
+
+from graphmgpu.backends._base import Mirroring, Tile, is_cupy
+from graphmgpu.runtime._outlet import Form, Outlet, Part
+from graphmgpu.runtime._process import device
+from graphmgpu.runtime._tasks import store_tile, to_host
+from graphmgpu.runtime._window import Window
+
+_BAND_BYTES = 2**24
+
+
+def zero_tile(form: Form) -> Tile:
+    """One zero, seen from every place in the tile."""
+    zero = np.zeros((), form.dtype)
+    own = device(form.on_device)
+    if form.on_device or (form.sink and own.backend.asynchronous):
+        zero = own.port.receive(zero)  # the bus fills host memory faster than the processor
+    tile = np.broadcast_to(zero, form.shape)
+    return land_tile(tile, form.sink) if form.sink else tile
+
+
+def land_tile(tile: Tile, sink: Part | None) -> Tile:
+    """A device tile in host memory."""
+    if is_cupy(tile):
+        with suppress(AttributeError, ValueError):  # there may be no worker
+            secede()  # its few threads are for the tasks that feed the device
+    repeated = tile.size > 1 and not any(tile.strides)
+    if sink is None:
+        return np.broadcast_to(to_host(tile[:1, :1]), tile.shape) if repeated else to_host(tile)
+    target, step = sink[...], max(1, len(tile))
+    if repeated and is_cupy(tile):
+        step = max(1, _BAND_BYTES * len(tile) // tile.nbytes)
+        tile = device(needs_cuda=True).port.finished(tile[:step])
+    for top in range(0, len(target), step):
+        store_tile(tile[: len(target) - top], target[top : top + step], ())
+    return sink
+
+
+def mirrored_tile(form: Form, block: Window, part: str, mirroring: Mirroring) -> Tile:
+    """A tile of a symmetric matrix. `block` is that tile "as it is", its "mirror image", or a
+    diagonal tile with an "upper" or a "lower" triangle.
+    """
+    with device(form.on_device).job() as job:
+        tile = source = job.empty(form.shape, form.dtype)
+        if part == "mirror image":  # the device transposes much faster than the host
+            source = job.empty(form.shape[::-1], form.dtype)
+        if tile.size:
+            job.fill(source, block.open(), part == "mirror image" and mirroring == "hermitian")
+            with job.computing() as compute:
+                if part == "mirror image":
+                    compute.copy(tile, source.T)
+                elif part != "as it is":
+                    compute.mirror(tile if part == "upper" else tile.T, mirroring)
+        return Outlet(job, tile, *form).close()

@@ -1,0 +1,291 @@
+"""Cholesky, LU, and what is computed with them."""
+
+import csv
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.io
+import scipy.linalg
+import scipy.sparse
+from distributed import get_task_stream, wait
+from helpers import (
+    FLOATS,
+    assert_matches,
+    cluster_of,
+    extents,
+    forms,
+    hosted,
+    random,
+    seeds,
+    tiles,
+    triangle,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+import graphmgpu as gm
+from graphmgpu.backends._base import is_cupy
+from graphmgpu.plan._cholesky import plan_cholesky
+from graphmgpu.plan._elimination import plan_elimination
+from graphmgpu.plan._machine import Machine
+from graphmgpu.plan._tiling import Layout
+from graphmgpu.runtime import _process
+
+floats = st.sampled_from(FLOATS)
+widths = st.sampled_from([(), (1,), (6,), (19,), (0,)])
+
+
+def positive(n, dtype="float64", seed=0):
+    a = triangle(n, dtype, seed)
+    return (a @ a.conj().T).astype(dtype)
+
+
+def shuffled(n, dtype="float64", seed=0):
+    """Well conditioned, with its pivots all over the columns."""
+    return triangle(n, dtype, seed)[np.random.default_rng(seed).permutation(n)]
+
+
+def only(a, lower):
+    """With NaN in the other triangle."""
+    return np.where(np.tri(len(a), dtype=bool).transpose((0, 1) if lower else (1, 0)), a, np.nan)
+
+
+def on_device(where, *forms):
+    return where.cuda and any(form.kind == "device" for form in forms)
+
+
+@pytest.mark.only_on_workers(1, 2, 3, 4)
+@given(extents, floats, st.booleans(), forms, tiles, seeds)
+def test_cholesky(where, n, dtype, lower, form, tile, seed):
+    a = positive(n, dtype, seed)
+    c = gm.cholesky(form.of(only(a, lower)), lower=lower, tile=tile)
+    assert_matches(c, scipy.linalg.cholesky(a, lower), on_device(where, form))
+
+
+@pytest.mark.only_on_workers(1, 2, 3, 4)
+@given(extents, floats, forms, tiles, seeds)
+def test_lu_factor(where, n, dtype, form, tile, seed):
+    a = shuffled(n, dtype, seed)
+    ours, theirs = dask.persist(*gm.lu_factor(form.of(a), tile=tile)), scipy.linalg.lu_factor(a)
+    assert_matches(ours[0], theirs[0], on_device(where, form))
+    assert_matches(ours[1], theirs[1].astype(np.int32), on_device(where, form))
+
+
+@given(
+    extents,
+    widths,
+    floats,
+    floats,
+    st.sampled_from(["gen", "sym", "her", "pos"]),
+    st.booleans(),
+    forms,
+    forms,
+    tiles,
+)
+def test_solve(where, n, width, dtype, b_dtype, assume, lower, form, b_form, tile):
+    a = {"gen": shuffled, "pos": positive}.get(assume, triangle)(n, dtype)
+    if assume in ("sym", "her"):
+        a = (a + (a.T if assume == "sym" else a.conj().T)) * np.dtype(dtype).type(-1)
+    b, given = random((n, *width), b_dtype), a if assume == "gen" else only(a, lower)
+    x = gm.solve(form.of(given), b_form.of(b), assume_a=assume, lower=lower, tile=tile)
+    assert_matches(x, np.linalg.solve(a, b), on_device(where, form, b_form))
+
+
+@given(extents, widths, floats, st.sampled_from("NTC"), st.booleans(), forms, forms, tiles)
+def test_solves_with_scipys_factors(where, n, width, dtype, trans, lower, form, b_form, tile):
+    a, b, there = shuffled(n, dtype), random((n, *width), dtype), on_device(where, form, b_form)
+    lu, piv = scipy.linalg.lu_factor(a)
+    x = gm.lu_solve((form.of(lu), form.of(piv)), b_form.of(b), trans=trans, tile=tile)
+    assert_matches(x, np.linalg.solve({"N": a, "T": a.T, "C": a.conj().T}[trans], b), there)
+    a = positive(n, dtype)
+    c = only(scipy.linalg.cholesky(a, lower), lower)
+    assert_matches(gm.cho_solve((form.of(c), lower), b_form.of(b)), np.linalg.solve(a, b), there)
+
+
+@given(extents, floats, forms, tiles, seeds)
+def test_inv_and_slogdet(where, n, dtype, form, tile, seed):
+    a, there = shuffled(n, dtype, seed), on_device(where, form)
+    assert_matches(gm.inv(form.of(a), tile=tile), np.linalg.inv(a), there)
+    assume = ["gen", "pos", "her"][seed % 3]
+    a = {"gen": a, "pos": positive(n, dtype), "her": -positive(n, dtype)}[assume]
+    ours = gm.slogdet(form.of(a if assume == "gen" else only(a, False)), assume_a=assume, tile=tile)
+    for got, expected in zip(dask.persist(*ours), np.linalg.slogdet(a), strict=True):
+        assert_matches(got, np.asarray(expected), there)
+
+
+@given(extents, extents, widths, forms, forms, st.booleans())
+def test_backward_error(where, m, n, width, form, x_form, sparse):
+    a, x, b = random((m, n), "complex128"), random((n, *width), seed=1), random((m, *width), "i4")
+    r, *norms = (
+        np.abs(each).sum(axis=tuple(range(1, each.ndim))).max(initial=0)
+        for each in (a @ x - b, a, x, b)
+    )
+    error = gm.backward_error(scipy.sparse.csr_array(a) if sparse else form.of(a), x_form.of(x), b)
+    expected = np.asarray(r / (norms[0] * norms[1] + norms[2]) if r else 0.0)
+    assert_matches(error, expected, on_device(where, x_form, *[form] * (not sparse)))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_sizes_that_fill_the_kernels(where, dtype):
+    a, b = positive(1100, dtype), random((1100, 1100), dtype)
+    for lower in True, False:
+        out = gm.to_numpy(gm.cholesky(hosted(a), lower=lower, tile=600), hosted(b))
+        np.testing.assert_allclose(
+            out, scipy.linalg.cholesky(a, lower), atol=200 * np.finfo(dtype).eps
+        )
+    lu, piv = map(gm.to_numpy, gm.lu_factor(b, tile=400))
+    assert np.abs(np.tril(lu, -1)).max() <= 1.5  # LAPACK compares complex pivots by |re| + |im|
+    assert error_of(b, scipy.linalg.lu_solve((lu, piv), a[0]), a[0]) < 20 * np.finfo(dtype).eps
+
+
+def error_of(a, x, b):
+    a, x, b = (
+        each.astype(np.clongdouble if np.iscomplexobj(a) else np.longdouble) for each in (a, x, b)
+    )
+    return np.abs(a @ x - b).max() / (
+        np.abs(a).sum(axis=1).max() * np.abs(x).max() + np.abs(b).max()
+    )
+
+
+def assert_as_accurate_as_scipy(a, assume, tile, label):
+    b = a @ random(len(a), a.dtype)
+    if assume == "pos":
+        theirs = scipy.linalg.cho_solve(scipy.linalg.cho_factor(a), b)
+    else:
+        theirs = scipy.linalg.lu_solve(scipy.linalg.lu_factor(a), b)
+    ours = gm.to_numpy(gm.solve(a, b, assume_a=assume, tile=tile))
+    assert error_of(a, ours, b) <= max(10 * error_of(a, theirs, b), np.finfo(a.dtype).eps), label
+
+
+def test_real_matrices(where, matrices):
+    with (matrices / "MANIFEST.tsv").open() as manifest:
+        rows = [row for row in csv.DictReader(manifest, delimiter="\t") if int(row["n"]) <= 5000]
+    assert rows
+    for row in rows:
+        a = gm.load(matrices / row["file"]).toarray()
+        if where.client is None or where.cuda or len(a) < 1500:
+            for assume in ["gen", "pos"][: 1 + (row.get("spd") == "yes")]:
+                assert_as_accurate_as_scipy(a, assume, len(a) // 3 + 1, row["file"])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_lapacks_kinds_of_matrices(where, dtype):
+    info, n = np.finfo(dtype), 60
+    q, z = (np.linalg.qr(random((n, n), dtype, seed))[0] for seed in (1, 2))
+    small = float(info.tiny / info.eps) / 4
+
+    def conditioned(condition, other):
+        return (q * np.geomspace(1, 1 / condition, n)) @ other.conj().T
+
+    for assume, other in ("gen", z), ("pos", q):
+        grades = np.geomspace(1, info.eps, n)
+        kinds = {
+            "graded": grades[:, None] * conditioned(10, other) * grades,
+            "nearly singular": conditioned(0.1 / info.eps, other),
+            "near overflow": conditioned(2, other) / small,
+            "near underflow": conditioned(2, other) * small,
+        }
+        for kind, a in kinds.items():
+            a = (a + a.conj().T) / 2 if assume == "pos" else a
+            assert_as_accurate_as_scipy(a.astype(dtype), assume, 25, f"{kind}, {assume}")
+
+
+def test_pivots_that_lie_in_other_tiles(where):
+    reverse, b = np.eye(12)[::-1], random(12)
+    assert_matches(gm.solve(da.from_array(reverse, 4), b, tile=4), b[::-1])
+    a = random((12, 12))
+    a[:4, :4] *= 1e-15
+    assert_matches(gm.solve(a, b, tile=4), np.linalg.solve(a, b), tolerance=1e-12)
+    assert_matches(gm.inv([[0, 2], [1, 0]]), np.array([[0, 1], [0.5, 0]]))
+
+
+@pytest.mark.parametrize("tile", [4, None])
+def test_a_singular_or_indefinite_matrix_names_its_row(where, tile):
+    a, b = positive(12), random(12)
+    a[9, 9] = -1
+    for lazy in gm.cholesky(a, tile=tile), gm.solve(a, b, assume_a="pos", lower=True, tile=tile):
+        with pytest.raises(np.linalg.LinAlgError, match=r"not positive definite.*row 9$"):
+            gm.to_numpy(lazy)
+    a[:, 9] = 0
+    for lazy in gm.solve(a, b, tile=tile), gm.inv(a, tile=tile):
+        with pytest.raises(np.linalg.LinAlgError, match=r"singular.*row 9$"):
+            gm.to_numpy(lazy)
+    assert dask.compute(*gm.slogdet(a, tile=tile)) == (0, -np.inf)
+    a[0, 0] = np.nan
+    assert np.isnan(gm.to_numpy(gm.lu_factor(a, tile=tile)[0])).any()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda a: gm.cholesky(a[1:]), ValueError, "square"),
+        (lambda a: gm.cholesky(a, lower="L"), TypeError, "lower"),
+        (lambda a: gm.inv(a[None]), ValueError, "square"),
+        (lambda a: gm.solve(a, a[1:]), ValueError, "with 3 rows"),
+        (lambda a: gm.solve(a, a, assume_a="banded"), ValueError, "assume_a must be one of 'gen'"),
+        (lambda a: gm.solve(scipy.sparse.csr_array(a), a), TypeError, "toarray"),
+        (lambda a: gm.cho_solve(a, a), TypeError, "must be a pair"),
+        (lambda a: gm.lu_solve((a, [0, 1]), a), ValueError, "the 3 integers"),
+        (lambda a: gm.lu_solve((a, [1, 2, 3]), a), ValueError, "rows from 0 to 2"),
+        (lambda a: gm.backward_error(a, a, a[0]), ValueError, "do not match"),
+    ],
+)
+def test_wrong_arguments_are_refused_at_the_call(call, error, message):
+    with pytest.raises(error, match=message):
+        call(np.eye(3))
+
+
+def test_cholesky_computes_and_stores_one_triangle(where):
+    a = positive(64)
+
+    def block(tile, block_id=None):
+        assert block_id[0] >= block_id[1], "the other triangle was computed"
+        return tile
+
+    lazy = gm.to_device(da.from_array(a, 16).map_blocks(block, meta=a[:0, :0]), tile=16)
+    c = gm.cholesky(lazy, lower=True, tile=16).persist()
+    strides = dask.compute(*(dask.delayed(lambda t: t.strides)(t) for t in c.to_delayed().flat))
+    assert [any(each) for each in strides] == np.tri(4, dtype=bool).ravel().tolist()
+    assert_matches(gm.matmul(c, c.T), a, is_cupy(c._meta))
+
+
+def test_a_persisted_factor_is_not_made_again(client):
+    a, b = positive(40), random(40)
+    c, *factors = dask.persist(gm.cholesky(a, tile=16), *gm.lu_factor(a, tile=16))
+    wait([c, *factors])
+    with get_task_stream(client) as stream:
+        for x in gm.cho_solve((c, False), b), gm.lu_solve(factors, b):
+            assert_matches(x, np.linalg.solve(a, b))
+    names = {str(task["key"]).strip("('").split("-")[0] for task in stream.data}
+    assert "solve" in names
+    assert not names & {"cholesky", "lu"}
+
+
+def test_look_ahead():
+    machine, a = Machine(2, True, 2**36, 2**36, 2), Layout((40, 40), (None, None), 0)
+    runs = [run for run in plan_cholesky(a, False, 8, machine, 10, True, False).runs if run.final]
+    assert [run.tile for run in runs[:5]] == [(0, 0), (0, 1), (1, 1), (0, 2), (0, 3)]
+    runs += [run for run in plan_elimination(a, 8, machine, 10, True).runs if run.final]
+    assert max(len(run.steps) for run in runs) == 1
+
+
+def test_a_matrix_larger_than_the_budget(backend):
+    n, budget = (6000, 128 * 2**20) if backend == "cuda" else (1200, 4 * 2**20)
+    a, b = positive(n), random(n)
+    with cluster_of(backend, 2, budget) as cluster, gm.profile() as seen:
+        for matrix, assume in (a, "pos"), (a[::-1], "gen"):
+            assert error_of(matrix, gm.to_numpy(gm.solve(matrix, b, assume_a=assume)), b) < 1e-15
+        peaks = cluster.client.run(lambda: _process.device().peak_working_bytes).values()
+        with pytest.raises(MemoryError, match="is allowed"):
+            gm.lu_factor(a, tile=n)
+    assert 0 < max(*peaks, *(device.peak_bytes for device in seen.devices)) <= budget
+    assert sum(device.flops for device in seen.devices) == pytest.approx(n**3, rel=0.1)
+
+
+@pytest.mark.parametrize(("assume", "share"), [("gen", 2 / 3), ("pos", 1 / 3), ("sym", 2 / 3)])
+@pytest.mark.parametrize("machine", [None, {"workers": 2}])
+def test_explain(where, assume, share, machine):
+    x = gm.solve(gm.to_device(positive(256), tile=64), random(256), assume_a=assume, tile=64)
+    assert gm.explain(x, machine).flops == pytest.approx(share * 256**3, rel=0.1)
