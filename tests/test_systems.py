@@ -1,6 +1,7 @@
 """Cholesky, LU, and what is computed with them."""
 
 import csv
+from contextlib import suppress
 
 import dask
 import dask.array as da
@@ -213,8 +214,16 @@ def test_a_singular_or_indefinite_matrix_names_its_row(where, tile):
         with pytest.raises(np.linalg.LinAlgError, match=r"singular.*row 9$"):
             gm.to_numpy(lazy)
     assert dask.compute(*gm.slogdet(a, tile=tile)) == (0, -np.inf)
-    a[0, 0] = np.nan
-    assert np.isnan(gm.to_numpy(gm.lu_factor(a, tile=tile)[0])).any()
+
+
+@pytest.mark.parametrize("place", [(0, 0), (5, 5), (2, 7), (11, 11)])
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_nan_never_gives_numbers(where, place, dtype):
+    a = positive(12, dtype)
+    a[place] = np.nan
+    assert np.isnan(gm.to_numpy(gm.solve(a, np.ones(12, dtype), tile=4))).any()
+    with suppress(np.linalg.LinAlgError):  # libraries differ on whether a NaN is positive
+        assert np.isnan(gm.to_numpy(gm.cholesky(a, tile=4))).any()
 
 
 @pytest.mark.parametrize(

@@ -70,5 +70,5 @@ def cholesky(
         for j in range(i):
             form = Form(graph.shapes((i, j))[1], dtype, on_device, graph.sink_of((i, j)))
             owner = owner_of(j, i) if lower else owner_of(i, j)
-            graph.add(graph.tile_key((i, j)), owner, zero_tile, form, turn=1)
+            graph.add(graph.tile_key((i, j)), owner, zero_tile, form, turn=0)
     return graph.array(dtype, on_device)

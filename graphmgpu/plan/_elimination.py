@@ -76,6 +76,8 @@ def plan_elimination(
     lengths = holdings.panel_lengths()
     if is_roomy(n, itemsize, machine, on_device) and len(strips.runs) <= 16:
         lengths = [min(length, _EAGER_STEPS) for length in lengths]
+    elif machine.cuda and not on_device and factored.held_bytes <= machine.host_limit // 2:
+        lengths = [len(strips.runs)] * workers  # each partial strip would wait on the device
 
     def runs_of(strip: Run) -> list[Run]:
         # Look-ahead: only the step with the strip just before is on the critical path. The others

@@ -141,7 +141,8 @@ def _factor(job: Job, tile: Accumulator, swapper: _Swapper, first: int) -> HostA
         with job.computing() as compute:
             compute.copy(panel, place)
             counted_from_1 = compute.getrf(panel, job.empty)
-        found.append(job.read_back(counted_from_1) + (top - 1))
+        # With NaNs about, a pivot could be anything.
+        found.append(np.clip(job.read_back(counted_from_1) + (top - 1), top, n - 1))
         swapper.apply(_uploaded(job, moves_of(found[-1], top)))
         size, rest = right - left, strip[top:, right:]
         with job.computing() as compute:

@@ -36,7 +36,8 @@ class WorkerSetup(WorkerPlugin):
         hooks[worker] = Hooks(worker, cuda, terms)
         if worker.nanny:  # it has a process to itself
             _notices.redirect(partial(_warn_clients, worker))
-            private_pool.limit = shared_pool.limit = _host_limit(worker) // 8
+            shared_pool.limit = _host_limit(worker) // 8
+            private_pool.limit = _host_limit(worker) // (4 if cuda else 8)  # pinning anew is slow
 
     def teardown(self, worker: Worker) -> None:
         if installed := hooks.pop(worker, None):

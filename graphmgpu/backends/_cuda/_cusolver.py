@@ -11,6 +11,9 @@ from graphmgpu.backends._base import Allocator, Tile
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _INT = np.dtype(np.int32)
 
+_find_nan = cupy.ElementwiseKernel("T a", "raw int32 found", "if (a != a) found[0] = 1", "find_nan")
+_spoil = cupy.ElementwiseKernel("raw int32 found", "T a", 'if (found[0]) a = T(nan(""))', "spoil")
+
 
 def _routine(name: str, a: Tile) -> Any:
     return getattr(cusolver, _PREFIXES[a.dtype.char] + name)
@@ -40,5 +43,10 @@ class Handle:
         problem = self._ready(), *a.shape, *_place(a)
         work = empty((max(1, _routine("getrf_bufferSize", a)(*problem)),), a.dtype)
         pivots = empty((a.shape[1] + 1,), _INT)  # and the status, which the diagonal repeats
+        has_nan = empty((1,), _INT)
+        has_nan.fill(0)
+        _find_nan(a.T, has_nan)
         _routine("getrf", a)(*problem, work.data.ptr, pivots.data.ptr, pivots[-1:].data.ptr)
+        # Its search for pivots can drop a NaN, and leave numbers that look like an answer.
+        _spoil(has_nan, a.T)
         return pivots[:-1]
