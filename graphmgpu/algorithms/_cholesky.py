@@ -65,10 +65,11 @@ def cholesky(
         task = graph.add_run(run, on_diagonal if i == j else how, seed, [stage], turn=turn)
         crossings.served(owner, task)
 
+    # The zeros come while the first tile is factored, and nothing else can be done.
     owner_of = machine.ownership((len(rows) - 1,) * 2).owner
     for i in range(len(rows) - 1):
         for j in range(i):
             form = Form(graph.shapes((i, j))[1], dtype, on_device, graph.sink_of((i, j)))
             owner = owner_of(j, i) if lower else owner_of(i, j)
-            graph.add(graph.tile_key((i, j)), owner, zero_tile, form, turn=0)
+            graph.add(graph.tile_key((i, j)), owner, zero_tile, form, turn=0.5 / len(plan.runs))
     return graph.array(dtype, on_device)

@@ -25,8 +25,13 @@ def plan_cholesky(
     For j = i, that difference is factored. The other triangle has no runs.
     """
     n, workers = a.shape[0], machine.workers
+    # From the host, a task takes longer to arrange than a small tile takes to compute. Few tiles
+    # are needed at once, so each may have twice its usual part of the budget.
+    roomier = (
+        replace(machine, budget=2 * machine.budget) if machine.cuda and not a.on_device else machine
+    )
     # Only half of the tiles are work, and few of those are ready at once.
-    tiler = Tiler.choose(machine, tile, itemsize, (n // 2, n // 2), coarse=False)
+    tiler = Tiler.choose(roomier, tile, itemsize, (n // 2, n // 2), a.coarse)
     rows = tiler.edges(n, n, a.chunks[0])
     edges, count = (rows, rows), len(rows) - 1
     u = replace(a, held_itemsize=0 if written else itemsize, on_device=on_device)

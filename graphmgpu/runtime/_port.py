@@ -9,6 +9,8 @@ import numpy as np
 from graphmgpu.backends._base import Backend, DType, Event, Exported, HostArray, Stream, Tile
 from graphmgpu.runtime._recording import Clock, for_peer, note, recorders
 
+_BAND_BYTES = 2**25
+
 
 class Port:
     def __init__(
@@ -23,12 +25,13 @@ class Port:
         self._allocate = allocate
         self._unfinished = unfinished
         self._inbound, self._outbound = backend.stream("copy"), backend.stream("copy")
+        self._spreading = backend.stream("copy")
         self._outbound_turn = Lock()
 
     @contextmanager
-    def _copying(self, inbound: bool, size: int) -> Iterator[Stream]:
+    def _copying(self, inbound: bool, size: int, stream: Stream | None = None) -> Iterator[Stream]:
         """The stream for one copy, which is over when the block ends."""
-        stream = self._inbound if inbound else self._outbound
+        stream = stream or (self._inbound if inbound else self._outbound)
         start = stream.record() if recorders else None
         yield stream
         (stop := stream.record()).wait()
@@ -52,6 +55,19 @@ class Port:
             event.wait()
         with self._outbound_turn, self._copying(False, tile.nbytes) as stream:
             stream.download(tile, target)
+
+    def spread(self, tile: Tile, target: HostArray) -> None:
+        """Copy a matrix whose rows are all alike to the host, from one band of them. That has a
+        stream of its own, as nothing is waiting for it.
+        """
+        step = max(1, _BAND_BYTES * len(tile) // tile.nbytes)
+        with self._spreading.turn:
+            band = self._allocate(tile[:step].shape, tile.dtype)
+            self._spreading.copy(band, tile[:step])
+            with self._copying(False, tile.nbytes, self._spreading) as stream:
+                for part in (target[top : top + step] for top in range(0, len(target), step)):
+                    if not stream.try_download(band[: len(part)], part):
+                        stream.download(band[: len(part)], part)
 
     def receive(self, array: HostArray) -> Tile:
         """A finished copy of a host array, in the pool."""

@@ -80,9 +80,10 @@ def build_tile(
 def _run_stage(tile: Accumulator, stage: Stage, outlet: Outlet | None, alone: bool) -> None:
     """Rows start to download as soon as they are final."""
     send = outlet.send if outlet else None
+    only_products = alone and stage.triangle is None and stage.factored_from is None
     for count, (left, right) in enumerate(zip(stage.lefts, stage.rights, strict=True), 1):
         factor = Mosaic.of(tile.buffer[right]) if isinstance(right, slice) else right.open()
-        last = alone and stage.triangle is None and count == len(stage.lefts)
+        last = only_products and count == len(stage.lefts)
         tile.multiply(stage.rows, left.open(), factor, send if last else None)
     if stage.triangle is not None:
         tile.substitute(stage.rows, stage.triangle.open())

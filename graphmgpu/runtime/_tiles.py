@@ -11,8 +11,6 @@ from graphmgpu.runtime._process import device
 from graphmgpu.runtime._tasks import store_tile, to_host
 from graphmgpu.runtime._window import Window
 
-_BAND_BYTES = 2**24
-
 
 def zero_tile(form: Form) -> Tile:
     """One zero, seen from every place in the tile."""
@@ -32,12 +30,10 @@ def land_tile(tile: Tile, sink: Part | None) -> Tile:
     repeated = tile.size > 1 and not any(tile.strides)
     if sink is None:
         return np.broadcast_to(to_host(tile[:1, :1]), tile.shape) if repeated else to_host(tile)
-    target, step = sink[...], max(1, len(tile))
     if repeated and is_cupy(tile):
-        step = max(1, _BAND_BYTES * len(tile) // tile.nbytes)
-        tile = device(needs_cuda=True).port.finished(tile[:step])
-    for top in range(0, len(target), step):
-        store_tile(tile[: len(target) - top], target[top : top + step], ())
+        device(needs_cuda=True).port.spread(tile, sink[...])
+    else:
+        store_tile(tile, sink, ())
     return sink
 
 
