@@ -89,6 +89,16 @@ def test_graph_programs(name, repository, tmp_path):
     assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_gaussian_process(repository, tmp_path):
+    """It checks itself against SciPy."""
+    pytest.importorskip("matplotlib")
+    output = run(
+        sys.executable, repository / "graphs/gaussian_process.py", "--points", "1500", cwd=tmp_path
+    )
+    assert -500 < float(output.split()[-1]) < -300
+    assert (tmp_path / "gaussian_process.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_preconditioned_cg(repository, tmp_path):
     scipy.io.mmwrite(tmp_path / "grid.mtx", grid(30), symmetry="symmetric")
     output = run(
