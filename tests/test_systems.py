@@ -28,6 +28,7 @@ from hypothesis import strategies as st
 
 import graphmgpu as gm
 from graphmgpu.backends._base import is_cupy
+from graphmgpu.plan import _elimination
 from graphmgpu.plan._cholesky import plan_cholesky
 from graphmgpu.plan._elimination import plan_elimination
 from graphmgpu.plan._machine import Machine
@@ -160,13 +161,13 @@ def assert_as_accurate_as_scipy(a, assume, tile, label):
     assert error_of(a, ours, b) <= max(10 * error_of(a, theirs, b), np.finfo(a.dtype).eps), label
 
 
-def test_real_matrices(where, matrices):
+def test_real_matrices(where, matrices, pytestconfig):
     with (matrices / "MANIFEST.tsv").open() as manifest:
         rows = [row for row in csv.DictReader(manifest, delimiter="\t") if int(row["n"]) <= 5000]
     assert rows
     for row in rows:
         a = gm.load(matrices / row["file"]).toarray()
-        if where.client is None or where.cuda or len(a) < 1500:
+        if where.cuda or len(a) < 1500 or pytestconfig.getoption("--all-clusters"):
             for assume in ["gen", "pos"][: 1 + (row.get("spd") == "yes")]:
                 assert_as_accurate_as_scipy(a, assume, len(a) // 3 + 1, row["file"])
 
@@ -276,7 +277,7 @@ def test_look_ahead():
     machine, a = Machine(2, True, 2**36, 2**36, 2), Layout((40, 40), (None, None), 0)
     runs = [run for run in plan_cholesky(a, False, 8, machine, 10, True, False).runs if run.final]
     assert [run.tile for run in runs[:5]] == [(0, 0), (0, 1), (1, 1), (0, 2), (0, 3)]
-    runs += [run for run in plan_elimination(a, 8, machine, 10, True).runs if run.final]
+    runs += [run for run in plan_elimination(40, 8, machine, 10, True).runs if run.final]
     assert max(len(run.steps) for run in runs) == 1
 
 
@@ -291,6 +292,25 @@ def test_a_matrix_larger_than_the_budget(backend):
             gm.lu_factor(a, tile=n)
     assert 0 < max(*peaks, *(device.peak_bytes for device in seen.devices)) <= budget
     assert sum(device.flops for device in seen.devices) == pytest.approx(n**3, rel=0.1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_strips_that_are_factored_in_panels_and_outgrow_memory(where, monkeypatch, dtype):
+    monkeypatch.setattr(_elimination, "_room", lambda *_: 0)
+    monkeypatch.setattr(Machine, "can_keep", lambda *_: False)
+    monkeypatch.setattr(Layout, "held_bytes", 2**60)
+    a, b = shuffled(300, dtype), random((300, 3), dtype)
+    lu, piv = gm.lu_factor(a, tile=130)
+    for ours, theirs in zip((lu, piv), scipy.linalg.lu_factor(a), strict=True):
+        np.testing.assert_allclose(gm.to_numpy(ours), theirs, atol=50 * np.finfo(dtype).eps)
+    assert_matches(gm.solve(a, b, tile=130), np.linalg.solve(a, b))
+    a = positive(300, dtype)
+    for lower in True, False:
+        c = gm.cholesky(a, lower=lower, tile=130)
+        for got in gm.to_numpy(c, hosted(a)), gm.to_numpy(c + 0):
+            np.testing.assert_allclose(
+                got, scipy.linalg.cholesky(a, lower), atol=50 * np.finfo(dtype).eps
+            )
 
 
 @pytest.mark.parametrize(("assume", "share"), [("gen", 2 / 3), ("pos", 1 / 3), ("sym", 2 / 3)])

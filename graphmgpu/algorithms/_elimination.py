@@ -1,6 +1,7 @@
 """P A = L U, and applying P."""
 
 from functools import partial
+from itertools import accumulate
 from operator import attrgetter
 
 import dask.array as da
@@ -11,9 +12,16 @@ from graphmgpu.algorithms._graph import Graph
 from graphmgpu.algorithms._layer import operation
 from graphmgpu.algorithms._operand import Chunked, Operand
 from graphmgpu.backends._base import DType
-from graphmgpu.plan._elimination import is_roomy, plan_elimination, plan_strips
+from graphmgpu.plan._elimination import (
+    is_roomy,
+    plan_elimination,
+    plan_forward,
+    plan_given_strips,
+    plan_strips,
+)
 from graphmgpu.plan._machine import Machine
-from graphmgpu.plan._tiling import sizes
+from graphmgpu.plan._runs import Plan, Run
+from graphmgpu.plan._tiling import Edges
 from graphmgpu.runtime._accumulator import Arithmetic
 from graphmgpu.runtime._elimination import (
     INDEX,
@@ -31,73 +39,139 @@ from graphmgpu.runtime._window import Source
 
 
 @operation
-def lu(
-    a: Operand,
-    dtype: DType,
-    machine: Machine,
-    tile: int | None,
-    on_device: bool,
-    keep_strips: bool,
-    *,
-    sink: Source | None = None,
+def strips(
+    a: Operand, dtype: DType, machine: Machine, tile: int | None, on_device: bool
 ) -> da.Array:
-    """Both triangles, in strips of whole columns. `keep_strips` keeps them on the devices until
-    the last is factored, though the result is for the host.
-    """
+    """The factored strips, as `runtime._elimination` describes them. U is already as in LAPACK."""
     n, on_device = a.shape[0], on_device or a.on_device
-    resident = on_device or keep_strips
-    plan = plan_elimination(a.layout, dtype.itemsize, machine, tile, resident)
-    machine.require(plan.working_bytes)
-    how = Arithmetic(dtype, resident, plan.staging, alpha=-1, lower=True, unit_diagonal=True)
-
-    graph, columns = Graph("lu-factor", plan.edges, (0, 1), sink), plan.inner
-    owners = {run.tile[1]: run.owner for run in plan.runs}
-    stored = Chunked(graph.name_for("strip"), ((n + 1,), sizes(columns)))
-    strips = Operand(stored, (n + 1, n), dtype, resident, (0, 1))
-    crossings = Crossings(graph, plan.window_bytes, a.layout.held_bytes + strips.layout.held_bytes)
-    a_block = Blocks(graph, "a", a, plan.edges, machine, crossings)
-    edges = (0, n + 1), columns
-    strip = Blocks(graph, "l", strips, edges, machine, crossings, lambda _, j: owners[j])
-    roomy, records = is_roomy(n, dtype.itemsize, machine, resident), list[TaskRef]()
-
+    plan = plan_elimination(n, dtype.itemsize, machine, tile, on_device)
+    graph = Graph("lu-factor", ((0, n + 1), plan.inner), (0, 1))
+    own = Operand(Chunked(graph.name, graph.chunks), (n + 1, n), dtype, on_device, (0, 1))
+    records, roomy = graph.name_for("record"), is_roomy(n, dtype.itemsize, machine, on_device)
+    sweep = _Sweep(graph, plan, own, records, a, machine)
     for number, run in enumerate(plan.runs):
-        crossings.turn = turn = number / (len(plan.runs) + 1)
-        j, owner = run.tile[1], run.owner
-        steps = [
-            Task(None, Step, slice(*columns[k : k + 2]), strip((0, k), owner), records[k])
-            for k in run.steps
-        ]
-        seed = a_block(run.tile, owner) if run.seeded else TaskRef(graph.key("sum", j, *run.sums))
+        j, turn = run.tile[1], number / len(plan.runs)
         # Each strip that is begun takes room, so few are begun ahead of the one being factored.
         ahead = j - machine.workers - 1
-        gate = records[ahead] if run.seeded and ahead >= 0 and not roomy else None
-        key = graph.key("strip", 0, j) if run.final else graph.key("sum", j, run.part)
-        arguments = how, graph.shapes(run.tile)[0], columns[j] if run.final else None, seed, gate
-        task = graph.add(key, owner, eliminate, *arguments, *steps, turn=turn)
-        crossings.served(owner, task)
+        gate = TaskRef((records, ahead)) if run.seeded and ahead >= 0 and not roomy else None
+        task = sweep.add(run, plan.inner[j], turn, gate)
         if run.final:
-            before, key = records[-1] if records else None, graph.key("record", j)
-            records.append(graph.add(key, owner, record, task, before, turn=turn, urgent=True))
-
-    # LAPACK's L has had the later swaps too.
-    for j, owner in owners.items():
-        form = Form(graph.shapes((0, j))[1], dtype, on_device, graph.sink_of((0, j)))
-        places = Task(None, later_places, records[j], records[-1])
-        source = strip((0, j), owner) if n else 0
-        graph.add(graph.tile_key((0, j)), owner, reorder, how, form, source, places, turn=1)
-    return graph.array(dtype, on_device, by_product=records[-1].key)
+            before = TaskRef((records, j - 1)) if j else None
+            graph.add((records, j), run.owner, record, task, before, turn=turn, urgent=True)
+    return graph.array(dtype, on_device, by_product=records)
 
 
 @operation
-def pivots(factors: Operand, machine: Machine, on_device: bool) -> da.Array:
-    """Of a result of `lu`, with no need for its tiles."""
-    data, n = factors.data, factors.shape[0]
+def forward(factored: Operand, b: Operand, machine: Machine) -> da.Array:
+    """L \\ P b."""
+    shown, dtype = (0, 1)[: b.ndim], factored.dtype
+    b, on_device = b.with_axis(1) if b.ndim == 1 else b, factored.on_device
+    plan = plan_forward(_edges(factored), b.shape[1], dtype.itemsize, machine, on_device)
+    graph = Graph("lu-forward", plan.edges, shown)
+    sweep = _Sweep(graph, plan, factored, _records(factored), b, machine)
+    for number, run in enumerate(plan.runs):
+        sweep.add(run, Form(graph.shapes(run.tile)[1], dtype, on_device), number / len(plan.runs))
+    return graph.array(dtype, on_device)
+
+
+class _Sweep:
+    """Adds the tasks that take the strips of `x` through factored ones."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        plan: Plan,
+        factored: Operand,
+        records: str,
+        x: Operand,
+        machine: Machine,
+    ) -> None:
+        machine.require(plan.working_bytes)
+        self._graph, self._plan, self._records = graph, plan, records
+        self._how = Arithmetic(
+            factored.dtype, factored.on_device, plan.staging, -1, lower=True, unit_diagonal=True
+        )
+        held = x.layout.held_bytes + factored.layout.held_bytes
+        self._crossings = crossings = Crossings(graph, plan.window_bytes, held)
+        self._seed = Blocks(graph, "x", x, plan.edges, machine, crossings)
+        self._strip = Blocks(
+            graph, "l", factored, ((0, factored.shape[0]), plan.inner), machine, crossings
+        )
+
+    def add(
+        self, run: Run, finish: int | Form, turn: float, gate: TaskRef | None = None
+    ) -> TaskRef:
+        """For each step k: X[k] = L[k, k] \\ X[k], and below that X[i] -= L[i, k] X[k]."""
+        graph, (_, j), owner = self._graph, run.tile, run.owner
+        self._crossings.turn, ((_, n), columns) = turn, self._plan.edges
+        steps = [
+            Task(
+                None,
+                Step,
+                slice(*self._plan.inner[k : k + 2]),
+                self._strip((0, k), owner),
+                TaskRef((self._records, k)),
+            )
+            for k in (run.steps if n else ())
+        ]
+        seed = (
+            self._seed(run.tile, owner) if run.seeded else TaskRef(graph.key("sum", j, *run.sums))
+        )
+        key = graph.tile_key(run.tile) if run.final else graph.key("sum", j, run.part)
+        arguments = (
+            self._how,
+            (n, columns[j + 1] - columns[j]),
+            finish if run.final else None,
+            seed,
+            gate,
+        )
+        return self._crossings.served(
+            owner, graph.add(key, owner, eliminate, *arguments, *steps, turn=turn)
+        )
+
+
+def _edges(factored: Operand) -> Edges:
+    return tuple(accumulate(factored.layout.chunks[1] or (), initial=0))
+
+
+def _records(factored: Operand) -> str:
+    data = factored.data
     assert isinstance(data, Chunked)
     assert data.array is not None
-    graph, last = Graph("lu-pivots", [(0, n)], (0,)), data.array.dask.layers[data.name].by_product
-    graph.reads(factors)
-    arguments = Form((n,), INDEX, on_device), attrgetter("pivots"), TaskRef(last)
-    graph.add(graph.tile_key((0,)), 0, from_vectors, *arguments, urgent=True)
+    return str(data.array.dask.layers[data.name].by_product)
+
+
+@operation
+def packed(
+    factored: Operand, machine: Machine, on_device: bool, *, sink: Source | None = None
+) -> da.Array:
+    """Both triangles as LAPACK stores them, where L has had the later swaps too."""
+    n, dtype, records = factored.shape[1], factored.dtype, _records(factored)
+    plan = plan_given_strips(n, _edges(factored), dtype.itemsize, machine)
+    how, graph = (
+        Arithmetic(dtype, on_device, plan.staging),
+        Graph("lu-packed", plan.edges, (0, 1), sink),
+    )
+    strip = Blocks(graph, "l", factored, ((0, n + 1), plan.inner), machine)
+    for run in plan.runs:
+        form = Form(graph.shapes(run.tile)[1], dtype, on_device, graph.sink_of(run.tile))
+        then, last = (TaskRef((records, j)) for j in (run.tile[1], len(plan.runs) - 1))
+        arguments = (
+            how,
+            form,
+            strip(run.tile, run.owner) if n else 0,
+            Task(None, later_places, then, last),
+        )
+        graph.add(graph.tile_key(run.tile), run.owner, reorder, *arguments)
+    return graph.array(dtype, on_device)
+
+
+@operation
+def pivots(factored: Operand, machine: Machine, on_device: bool) -> da.Array:
+    n, last = factored.shape[1], TaskRef((_records(factored), len(_edges(factored)) - 2))
+    graph, form = Graph("lu-pivots", [(0, n)], (0,)), Form((n,), INDEX, on_device)
+    graph.reads(factored)
+    graph.add(graph.tile_key((0,)), 0, from_vectors, form, attrgetter("pivots"), last, urgent=True)
     return graph.array(INDEX, on_device)
 
 

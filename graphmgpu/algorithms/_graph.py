@@ -150,7 +150,7 @@ class Graph:
             return dask.get(self._tasks, task.key)
         return client.get(self._tasks, task.key, sync=False)
 
-    def array(self, dtype: DType, on_device: bool, by_product: Key | None = None) -> da.Array:
+    def array(self, dtype: DType, on_device: bool, by_product: str | None = None) -> da.Array:
         if dask.config.get("array.query-planning", None):
             raise RuntimeError(
                 "graphmgpu builds task graphs, which dask's array.query-planning does not accept; "

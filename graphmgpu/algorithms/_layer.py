@@ -10,7 +10,6 @@ from typing import Any, ParamSpec
 
 import dask.array as da
 from dask.highlevelgraph import MaterializedLayer
-from dask.typing import Key
 
 from graphmgpu.algorithms._operand import Operand
 from graphmgpu.runtime._placement import place_of
@@ -37,8 +36,8 @@ class Layer(MaterializedLayer):
     on_device = False
     #: The results of other tasks that it reads.
     inputs: Sequence[Operand] = ()
-    #: A task whose result is no tile, and which another operation reads.
-    by_product: Key | None = None
+    #: The name of tasks whose results are no tiles, and which other operations read.
+    by_product: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MaterializedLayer, (self.mapping, self.annotations, self.collection_annotations)

@@ -88,13 +88,20 @@ class Operand:
         return Layout(
             self.shape,
             tuple(
-                data.chunks[axis] if isinstance(data, Chunked) and axis is not None else None
+                _within(data.chunks[axis], self.stored_shape[axis])
+                if isinstance(data, Chunked) and axis is not None
+                else None
                 for axis in self.axes
             ),
             self.held_itemsize,
             self.on_device,
             transposed=rows is not None and columns is not None and rows > columns,
         )
+
+
+def _within(chunks: Chunks, extent: int) -> Chunks:
+    """An operand may leave out the end of its last chunk."""
+    return (*chunks[:-1], extent - sum(chunks[:-1]))
 
 
 class StoredLayer(MaterializedLayer):

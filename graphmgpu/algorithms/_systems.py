@@ -70,16 +70,21 @@ class Chain:
         arguments = self.dtype, self.machine, self.tile, self.resident
         return self.step(_rearranging.mirrored, a, lower, mirroring, *arguments)
 
-    def lu(self, a: Operand, for_caller: bool = False) -> tuple[Operand, Operand]:
-        machine, on_device = self.machine, self.on_device if for_caller else self.resident
-        arguments = self.dtype, machine, self.tile, on_device, self.resident
-        strips = self.step(_elimination.lu, a, *arguments)
-        piv = self.step(_elimination.pivots, strips, machine, for_caller and on_device)
+    def strips(self, a: Operand) -> Operand:
+        arguments = self.dtype, self.machine, self.tile, self.resident
+        return self.step(_elimination.strips, a, *arguments)
+
+    def pivots(self, factored: Operand, on_device: bool = False) -> Operand:
+        return self.step(_elimination.pivots, factored, self.machine, on_device)
+
+    def packed(self, factored: Operand, on_device: bool) -> Operand:
+        machine = self.machine
+        lu = self.step(_elimination.packed, factored, machine, on_device)
         # A lone GPU reads parts of strips where they lie. Others would have to hold or fetch all.
         alone = machine.cuda and machine.workers == 1 and self.tile is None
-        if alone or strips.on_device != machine.cuda or len(strips.layout.chunks[1] or ()) < 2:
-            return strips, piv
-        return self.step(distribute, strips, machine, self.tile), piv
+        if alone or on_device != machine.cuda or len(lu.layout.chunks[1] or ()) < 2:
+            return lu
+        return self.step(distribute, lu, machine, self.tile)
 
     def substitute(self, a: Operand, b: Operand, lower: bool, trans: str, unit: bool) -> Operand:
         arguments = False, self.dtype, self.machine, self.tile
@@ -104,4 +109,16 @@ class Chain:
     def solve(self, a: Operand, b: Operand | None, structure: Structure, lower: bool) -> Operand:
         if structure == "positive" and b is not None:
             return self.cho_solve(self.cholesky(a, lower), lower, b)
-        return self.lu_solve(*self.lu(self.mirrored(a, lower, structure)), b, "N")
+        factored, machine = self.strips(self.mirrored(a, lower, structure)), self.machine
+        in_memory = self.resident or factored.layout.held_bytes <= machine.host_limit // 2
+        if b is None or not in_memory:
+            lu = self.packed(factored, self.resident)
+            return self.lu_solve(lu, self.pivots(factored), b, "N")
+        # That spares putting L in order, but a row of U's tiles lies in every strip.
+        y = self.step(_elimination.forward, factored, b, machine)
+        return self.substitute(upper_of(factored), y, lower=False, trans="N", unit=False)
+
+
+def upper_of(factored: Operand) -> Operand:
+    """Strips without their row of pivots."""
+    return replace(factored, stored_shape=(factored.shape[1],) * 2)

@@ -10,7 +10,7 @@ from graphmgpu.algorithms._batches import batches
 from graphmgpu.algorithms._operand import Operand, operand
 from graphmgpu.algorithms._product import product
 from graphmgpu.algorithms._rearranging import diagonal, scalar
-from graphmgpu.algorithms._systems import Chain
+from graphmgpu.algorithms._systems import Chain, upper_of
 from graphmgpu.api import _checks as check
 from graphmgpu.api._data import to_device, to_numpy
 from graphmgpu.api._linalg import dense_or_sparse, matmul
@@ -47,9 +47,10 @@ def slogdet(a: Any, *, assume_a: Assumption = "gen", tile: int | None = None) ->
     structure = check.choice(assume_a, "assume_a", STRUCTURES)
     chain, (matrix,) = chain_for(tile, KEPT[structure], check.square(a, "a"))
     if structure == "positive":
-        factor, pivots = chain.cholesky(matrix, lower=False), list[Operand]()
+        factor, pivots = chain.cholesky(matrix, lower=False), []
     else:
-        factor, *pivots = chain.lu(chain.mirrored(matrix, False, structure))
+        factored = chain.strips(chain.mirrored(matrix, False, structure))
+        factor, pivots = upper_of(factored), [chain.pivots(factored)]
     entries, where = chain.step(diagonal, factor, chain.machine), (chain.machine, chain.on_device)
     size, real = partial(_logarithm, 1 if pivots else 2), np.finfo(chain.dtype).dtype
     return SlogdetResult(

@@ -100,8 +100,9 @@ def lu_factor(a: Any, *, tile: int | None = None) -> tuple[da.Array, da.Array]:
         Lazy. Compute them together, as with ``dask.persist(lu, piv)``, or each does all the work.
     """
     chain, (matrix,) = chain_for(tile, _elimination.LIVE_SHARE, check.square(a, "a"))
-    factors, piv = chain.lu(matrix, for_caller=True)
-    return chain.result(factors), chain.result(piv)
+    factored = chain.strips(matrix)
+    lu, piv = chain.packed(factored, chain.on_device), chain.pivots(factored, chain.on_device)
+    return chain.result(lu), chain.result(piv)
 
 
 def lu_solve(

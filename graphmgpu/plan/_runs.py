@@ -36,6 +36,7 @@ class Staging(NamedTuple):
     reach: int  # the most rows in a panel of the left operand
     streamed: bool = False  # the blocks were chosen for operands that all come this way
     right_buffers: int = 2
+    panel: int = 0  # columns that LU factors at once
 
     @property
     def left_buffers(self) -> int:

@@ -223,7 +223,7 @@ class Costs:
         work: Work,
         how: Arithmetic,
         shape: tuple[int, int],
-        first: int | None,
+        finish: int | Form | None,
         seed: Task | TaskRef,
         _after: object,
         *steps: Task,
@@ -232,12 +232,11 @@ class Costs:
             None
         )
         (n, width), item = shape, how.dtype.itemsize
-        self._outlet(
-            work,
-            Form((n + 1, width), how.dtype, how.on_device or first is None),
-            (n + 1) * width * item,
-        )
-        work.buffers += strip_bytes(n, how.staging.depth, item) - n * width * item
+        first, form = finish if isinstance(finish, int) else None, finish
+        if not isinstance(form, Form):
+            form = Form((n + 1, width), how.dtype, how.on_device or finish is None)
+        self._outlet(work, form, prod(form.shape) * item)
+        work.buffers += strip_bytes(n, how.staging, item) - n * width * item
         if isinstance(seed, TaskRef):
             work.reads.append([(seed.key, n * width * item)])
         else:
@@ -265,7 +264,7 @@ class Costs:
     ) -> None:
         size = prod(form.shape) * form.dtype.itemsize
         self._outlet(work, form, size)
-        work.buffers += strip_bytes(form.shape[0], how.staging.depth, form.dtype.itemsize) - size
+        work.buffers += strip_bytes(form.shape[0], how.staging, form.dtype.itemsize) - size
         if isinstance(source, Task):
             self._copied(work, source, form.dtype)
 

@@ -1,6 +1,7 @@
 """The tasks of LU, each on a strip of whole columns, and those that put rows in another order.
 
-A factored strip has its rows in the order of its own moment, and one more row with its pivots.
+A factored strip has its rows in the order of its own moment, and one more row with its pivots,
+which count from 1 at its diagonal block.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphmgpu.backends._base import HostArray, Tile
-from graphmgpu.plan._elimination import panel_width
+from graphmgpu.plan._elimination import thin
 from graphmgpu.runtime._accumulator import Accumulator, Arithmetic
 from graphmgpu.runtime._job import Job
 from graphmgpu.runtime._outlet import Form, Outlet
@@ -47,12 +48,18 @@ def moves_of(pivots: HostArray, first: int) -> HostArray:
 
 
 def record(strip: Tile, before: Record | None) -> Record:
-    own = np.asarray(to_host(strip[-1])).real.astype(INDEX)
-    earlier = before.pivots if before else own[:0]
-    order = before.order.copy() if before else np.arange(len(strip) - 1, dtype=INDEX)
+    n, earlier = len(strip) - 1, before.pivots if before else np.empty(0, INDEX)
+    own = _rows(np.asarray(to_host(strip[-1])).real, len(earlier), n)
+    order = before.order.copy() if before else np.arange(n, dtype=INDEX)
     moves = moves_of(own, len(earlier))
     order[moves[0]] = order[moves[1]]
     return Record(np.concatenate([earlier, own]), order, moves)
+
+
+def _rows(pivots: HostArray, top: int, n: int) -> HostArray:
+    """From pivots that count from 1 at row `top`. With NaNs about, they could be anything."""
+    rows: HostArray = np.clip(pivots.astype(INDEX) + (top - 1), top, n - 1)
+    return rows
 
 
 def _uploaded(job: Job, indices: HostArray) -> Tile:
@@ -66,9 +73,7 @@ class _Swapper:
     def __init__(self, job: Job, strip: Tile, most: int) -> None:
         """`most` is the number of swaps at once."""
         self._job, self._strip = job, strip
-        self._room = job.empty(
-            (min(len(strip), 2 * most), panel_width(strip.shape[1])), strip.dtype
-        )
+        self._room = job.empty((min(len(strip), 2 * most), thin(strip.shape[1])), strip.dtype)
 
     def apply(self, moves: Tile) -> None:
         (to, origin), step = moves, self._room.shape[1]
@@ -83,32 +88,31 @@ class _Swapper:
 def eliminate(
     how: Arithmetic,
     shape: tuple[int, int],
-    first: int | None,
+    finish: int | Form | None,
     seed: Window | Tile,
     _after: object,
     *steps: Step,
 ) -> Tile:
-    """Update a strip, or a partial one, by some earlier strips. Given the `first` row of its
-    diagonal block, factor it too.
+    """Update a strip, or a partial one, by some factored strips. If `finish` is a number, factor it
+    from that row down. If it is None, the result is partial and stays on the device.
     """
     n, width = shape
     with device(how.on_device).job(turns()) as job:
-        whole = job.empty((n + 1, width), how.dtype)
+        whole = job.empty((n + isinstance(finish, int), width), how.dtype)
         tile = Accumulator(job, how, shape, n, whole[:n])
-        outlet = Outlet(job, whole, whole.shape, how.dtype, how.on_device)
-        if n:
+        form = finish if isinstance(finish, Form) else Form(whole.shape, how.dtype, how.on_device)
+        outlet = Outlet(job, whole, *form)
+        if n and width:
             tile.start_from(seed.open() if isinstance(seed, Window) else Mosaic.of(seed), 1)
             swapper = _Swapper(job, tile.buffer, how.staging.depth)
             _update(job, tile, swapper, steps)
-        if first is None:
-            return tile.buffer
-        if first:
-            outlet.send(slice(first))
-        if n:
-            pivots = _factor(job, tile, swapper, first)
-            job.fill(whole[n:], Mosaic.of(pivots[None].astype(how.dtype)))
-            outlet.send(slice(first, None))
-        return outlet.close()
+            if isinstance(finish, int):
+                if finish:
+                    outlet.send(slice(finish))
+                _factor(job, whole[finish:], finish, how.staging.panel, swapper)
+                tile.count((n - finish) * width**2 - width**3 // 3)
+                outlet.send(slice(finish, None))
+        return whole if finish is None else outlet.close()
 
 
 def _update(job: Job, tile: Accumulator, swapper: _Swapper, steps: Sequence[Step]) -> None:
@@ -128,30 +132,30 @@ def _apply(tile: Accumulator, rows: slice, lower: Mosaic) -> None:
         tile.multiply(below, lower.cut(0, below), Mosaic.of(tile.buffer[rows]))
 
 
-def _factor(job: Job, tile: Accumulator, swapper: _Swapper, first: int) -> HostArray:
-    """In panels, since LAPACK wants a copy by columns. Every other strip is waiting for this."""
+def _factor(job: Job, lower: Tile, first: int, step: int, swapper: _Swapper) -> None:
+    """In panels of `step` columns, as LAPACK wants a copy by columns. All else waits for this."""
     job.hurry()
-    strip, found = tile.buffer, []
-    (n, width), step = strip.shape, panel_width(strip.shape[1])
-    room = job.empty(((n - first) * step,), strip.dtype)
+    block, pivots = lower[:-1], lower[-1]
+    (height, width), found = block.shape, []
+    room = job.empty((height * min(step, width),), block.dtype)
     for left in range(0, width, step):
-        top, right = first + left, min(width, left + step)
-        place = strip[top:, left:right]
-        panel = room[: place.size].reshape(place.shape[::-1]).T
+        place, rest = block[left:, left : left + step], block[left:, left + step :]
+        panel, size = room[: place.size].reshape(place.shape[::-1]).T, place.shape[1]
         with job.computing() as compute:
             compute.copy(panel, place)
-            counted_from_1 = compute.getrf(panel, job.empty)
-        # With NaNs about, a pivot could be anything.
-        found.append(np.clip(job.read_back(counted_from_1) + (top - 1), top, n - 1))
-        swapper.apply(_uploaded(job, moves_of(found[-1], top)))
-        size, rest = right - left, strip[top:, right:]
+            own = compute.getrf(panel, job.empty)
+            if size == width:  # there are no other columns to swap, so the host need not wait
+                compute.copy(place, panel)
+                compute.copy(pivots, own)
+                return
+        found.append(_rows(job.read_back(own), first + left, first + height))
+        swapper.apply(_uploaded(job, moves_of(found[-1], first + left)))
         with job.computing() as compute:
             compute.copy(place, panel)
             if rest.size:
                 compute.trsm(place[:size], rest[:size], True, True)
                 compute.gemm(-1, place[size:], rest[:size], 1, rest[size:])
-    tile.count((n - first) * width**2 - width**3 // 3)
-    return np.concatenate(found)
+    job.fill(pivots, Mosaic.of((np.concatenate(found) - (first - 1)).astype(block.dtype)))
 
 
 def later_places(then: Record, finally_: Record) -> HostArray:
@@ -182,6 +186,7 @@ def reorder(how: Arithmetic, form: Form, source: Window | int, places: HostArray
     width = form.shape[1] if len(form.shape) > 1 else 1
     with device(form.on_device).job() as job:
         strip = job.empty((n, width), form.dtype)
+        outlet = Outlet(job, strip, *form)
         if strip.size and isinstance(source, int):
             ones = job.empty((width, width), form.dtype)
             job.fill(ones, Mosaic.of(np.eye(width, dtype=np.int8)))
@@ -191,10 +196,12 @@ def reorder(how: Arithmetic, form: Form, source: Window | int, places: HostArray
                 compute.move_rows(strip, to, ones, None)
         elif strip.size and isinstance(source, Window):
             rows, to = source.open().cut(0, slice(n)), _uploaded(job, places)
-            reach = max(staging.reach, min(n, staging.reach * staging.depth // width, 2**22))
-            stager = Stager(job, reach * width, form.dtype, staging.left_buffers)
+            reach = min(n, staging.reach * staging.depth // width)
+            stager, sent = Stager(job, reach * width, form.dtype, staging.left_buffers), 0
             for top in range(0, n, step := n if stager.in_place(rows) else reach):
-                band = slice(top, top + step)
-                with stager.load(rows.cut(0, band)) as part, job.computing() as compute:
-                    compute.move_rows(strip, to[band], part, None)
-        return Outlet(job, strip, *form).close()
+                end = min(n, top + step)
+                with stager.load(rows.cut(0, slice(top, end))) as part, job.computing() as compute:
+                    compute.move_rows(strip, to[top:end], part, None)
+                if places[:end].max() < end:  # these rows are all there
+                    outlet.send(slice(sent, sent := end))
+        return outlet.close()

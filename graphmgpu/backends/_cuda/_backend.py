@@ -71,7 +71,7 @@ class CudaStream:
 
     def copy(self, target: Tile, source: Tile) -> bool:
         if _is_here(source):
-            if target.ndim == source.ndim == 2 and target.strides[0] < target.strides[1]:
+            if all(x.ndim == 2 and x.strides[0] < x.strides[1] for x in (target, source)):
                 target, source = target.T, source.T  # CuPy's threads run along the last axis
             with self._raw:
                 cupy.copyto(target, source, casting="unsafe")
