@@ -1,4 +1,4 @@
-"""Blocked matmul and triangular solves on GPUs, as dask task graphs.
+"""Matmul, triangular solves and factorizations on GPUs, as dask task graphs.
 
 The names in ``__all__`` are the public interface. Everything else may change.
 """

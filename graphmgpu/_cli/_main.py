@@ -59,7 +59,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="graphmgpu")
 def main() -> None:
-    """Blocked matmul and triangular solves on GPUs, as dask task graphs."""
+    """Matmul, triangular solves and factorizations on GPUs, as dask task graphs."""
 
 
 for _command in _cluster.cluster, _jobs.matmul, _jobs.solve_triangular, _jobs.cholesky, _jobs.solve:
