@@ -166,7 +166,7 @@ def test_workers_retire_and_join_in_the_middle_of_a_job():
             os.kill(pid, signal.SIGKILL)
         with pytest.raises(RuntimeError, match=r"no worker has come.*lost was worker \d \(tcp:"):
             planned_for_two.compute()
-        with pytest.raises(RuntimeError, match=r"no worker for 2 s \(worker_timeout\)"):
+        with pytest.raises(RuntimeError, match=r"no worker for 2 s \(worker_timeout\).*lost was"):
             job()
 
 

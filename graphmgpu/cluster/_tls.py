@@ -55,11 +55,9 @@ def _context(tls: Tls, side: int) -> ssl.SSLContext:
     context = ssl.SSLContext(side)
     context.check_hostname = False  # as in dask: the CA is the cluster's own
     context.verify_mode = ssl.CERT_REQUIRED
-    for key in "cert", "ca":
+    for key, reader in ("cert", ssl.SSLContext(side)), ("ca", context):
         try:
-            (context if key == "ca" else ssl.SSLContext(side)).load_verify_locations(
-                getattr(tls, key)
-            )
+            reader.load_verify_locations(getattr(tls, key))
         except ssl.SSLError:
             problem = f"{getattr(tls, key)} is not a certificate in PEM form"
             raise ConfigError(f"tls.{key}: {problem}; {_REMEDY}") from None

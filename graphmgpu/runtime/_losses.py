@@ -135,8 +135,10 @@ class Losses(SchedulerPlugin):
                 f"{worker.memory.process} bytes, near its limit of {worker.memory_limit} bytes; "
                 "raise memory.host"
             )
-        lost = f"; the last one lost was {self._last_lost}" if self._last_lost else ""
-        return RuntimeError(f"no worker has come for these tasks in {waited}{lost}")
+        return RuntimeError(f"no worker has come for these tasks in {waited}{self.last_loss()}")
+
+    def last_loss(self) -> str:
+        return f"; the last one lost was {self._last_lost}" if self._last_lost else ""
 
     def _fail(self, states: Iterable[TaskState], error: Exception) -> None:
         scheduler, stimulus = self._scheduler, f"graphmgpu-failed-{time.time()}"
@@ -153,6 +155,12 @@ class Losses(SchedulerPlugin):
 
 def _array_name(key: Key) -> str:
     return str(key[0] if isinstance(key, tuple) else key)
+
+
+def last_loss(dask_scheduler: Scheduler) -> str:
+    """The end of a message, if a worker has been lost."""
+    losses = dask_scheduler.plugins.get(Losses.name)
+    return losses.last_loss() if isinstance(losses, Losses) else ""
 
 
 def _gone_with(names: Collection[str], dask_scheduler: Scheduler) -> str | None:

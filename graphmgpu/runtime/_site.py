@@ -19,7 +19,7 @@ from graphmgpu.backends._base import DType
 from graphmgpu.plan._machine import DEFAULT_SHARE, GPU_LANES, Machine
 from graphmgpu.runtime import _probe, _serialization, _speed
 from graphmgpu.runtime._history import ShortHistory
-from graphmgpu.runtime._losses import Losses
+from graphmgpu.runtime._losses import Losses, last_loss
 from graphmgpu.runtime._placement import WORKERS_CHANGED, Leases, Placement, seating
 from graphmgpu.runtime._process import own_gpu
 from graphmgpu.runtime._replicas import Replicas
@@ -139,9 +139,9 @@ def _ask_in_time(client: Client, patience: float | None) -> Site | None:
     deadline = time.monotonic() + (patience or 0)
     while (site := _ask(client)) is None and patience:
         if time.monotonic() > deadline:
+            remedy = client.run_on_scheduler(last_loss) or "; 'graphmgpu cluster worker' adds some"
             raise RuntimeError(
-                f"the cluster has had no worker for {patience:g} s "
-                "(worker_timeout); start some with 'graphmgpu cluster worker'"
+                f"the cluster has had no worker for {patience:g} s (worker_timeout){remedy}"
             )
         time.sleep(0.1)
     return site
