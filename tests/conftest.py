@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -124,3 +125,4 @@ def pytest_collection_finish(session):
     # Workers cannot import the tests, so functions defined there must travel whole.
     for module in {item.module for item in session.items}:
         cloudpickle.register_pickle_by_value(module)
+    gc.freeze()  # or every collection would go through all tests and modules

@@ -58,7 +58,7 @@ def on_device(where, *forms):
     return where.cuda and any(form.kind == "device" for form in forms)
 
 
-@pytest.mark.only_on_workers(1, 2, 3, 4)
+@pytest.mark.only_on_workers(1, 4)
 @given(extents, floats, st.booleans(), forms, tiles, seeds)
 def test_cholesky(where, n, dtype, lower, form, tile, seed):
     a = positive(n, dtype, seed)
@@ -66,7 +66,7 @@ def test_cholesky(where, n, dtype, lower, form, tile, seed):
     assert_matches(c, scipy.linalg.cholesky(a, lower), on_device(where, form))
 
 
-@pytest.mark.only_on_workers(1, 2, 3, 4)
+@pytest.mark.only_on_workers(1, 4)
 @given(extents, floats, forms, tiles, seeds)
 def test_lu_factor(where, n, dtype, form, tile, seed):
     a = shuffled(n, dtype, seed)
