@@ -127,6 +127,29 @@ def test_workers_join_and_leave_a_cluster_that_is_up(backend, tmp_path):
         eventually(lambda: not alive(started | joined))
 
 
+OPEN_PORTS = """
+import sys, psutil
+import graphmgpu as gm
+
+if __name__ == "__main__":
+    with gm.Cluster(sys.argv[1]) as cluster:
+        (worker,) = cluster.client.cluster.scheduler.workers.values()
+        addresses = cluster.client.scheduler.address, worker.address, worker.nanny
+        guarded = {int(each.rpartition(":")[2]) for each in addresses if each.startswith("tls:")}
+        listening = [each.laddr for each in psutil.net_connections() if each.status == "LISTEN"]
+        print(len(guarded), *{each.ip for each in listening if each.port not in guarded})
+"""
+
+
+def test_only_ports_with_tls_face_the_network(tmp_path):
+    command("certs", tmp_path)
+    (tmp_path / "ports.py").write_text(OPEN_PORTS)
+    with Hosts(1) as hosts:
+        settings = {"backend": "cpu", "workers": 1, "host": hosts.addresses[0], "tls": tls_in(".")}
+        path = saved(tmp_path / "c.yaml", **settings)
+        hosts.start(0, sys.executable, tmp_path / "ports.py", path).expect("3 127.0.0.1\n")
+
+
 CLIENT = """
 import asyncio, os, sys
 import numpy as np, psutil

@@ -15,7 +15,7 @@ from graphmgpu.cluster._roster import Seat
 from graphmgpu.cluster._scheduler import UNSEEN_HTTP, require_port, scheduler_options, started
 from graphmgpu.cluster._settings import Settings
 from graphmgpu.cluster._tls import security
-from graphmgpu.cluster._values import LOOPBACK
+from graphmgpu.cluster._values import LOOPBACK, is_loopback
 from graphmgpu.plan._machine import GPU_LANES
 from graphmgpu.runtime._terms import Terms
 
@@ -35,7 +35,8 @@ def launch(seats: Sequence[Seat], settings: Settings, stack: ExitStack) -> Local
         "host": host,
         "security": security(settings),
         "scheduler_kwargs": scheduler_options(settings, host),
-        "worker_dashboard_address": UNSEEN_HTTP,
+        # With none, a worker serves HTTP at its own address.
+        "worker_dashboard_address": None if is_loopback(host) else UNSEEN_HTTP,
     }
     if seats[0].gpu is None:
         kind, own = LocalCluster, {"threads_per_worker": 1, "plugins": terms[:1]}
