@@ -11,13 +11,14 @@ from typing import Any, Self
 
 from distributed import Nanny
 from distributed.comm import get_address_host
+from distributed.core import Status
 from distributed.utils import get_ip
 
 from graphmgpu.cluster import _seating
 from graphmgpu.cluster._joining import reach
 from graphmgpu.cluster._roster import Seat
 from graphmgpu.cluster._scheduler import UNSEEN_HTTP, require_port
-from graphmgpu.cluster._settings import Settings
+from graphmgpu.cluster._settings import ConfigError, Settings
 from graphmgpu.cluster._tls import security
 from graphmgpu.cluster._values import EVERY_INTERFACE
 from graphmgpu.plan._machine import GPU_LANES
@@ -25,6 +26,7 @@ from graphmgpu.runtime._terms import Terms
 
 #: The topic on which a host says that all its workers have joined.
 HOST_READY = "graphmgpu-host"
+_LOOK_EVERY = 5  # seconds
 
 
 class Host:
@@ -86,7 +88,14 @@ class Host:
 
     async def finished(self) -> None:
         """Until the scheduler has retired all workers, or has gone."""
-        await asyncio.gather(*(nanny.finished() for nanny in self._nannies))
+        ended = asyncio.gather(*(nanny.finished() for nanny in self._nannies))
+        while not (await asyncio.wait([ended], timeout=_LOOK_EVERY))[0]:
+            # A worker that restarts as its scheduler goes would look for it for ever.
+            if any(n.process and n.process.status == Status.starting for n in self._nannies):
+                try:
+                    await reach(self._settings, self._security, self._settings.worker_timeout)
+                except ConfigError:
+                    return
 
     async def close(self) -> None:
         with self._stack:
