@@ -65,6 +65,7 @@ def test_no_file_is_written_over_another(tmp_path):
     assert (done.exit_code, "different files" in done.stderr) == (2, True)
 
 
+@pytest.mark.host
 def test_too_few_open_files(tmp_path):
     config = saved(tmp_path / "c.yaml", backend="cpu", workers=1)
     command = sys.executable, "-m", "graphmgpu", "doctor", "--size", "50", "--config", config
@@ -73,6 +74,7 @@ def test_too_few_open_files(tmp_path):
     assert re.search("open files.* 200 .*ulimit -n", failure(done.returncode, done.stdout))
 
 
+@pytest.mark.host
 def test_no_shared_memory(tmp_path, monkeypatch):
     def refuse(_):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
@@ -123,6 +125,7 @@ def test_a_route_that_damages_data(backend, tmp_path):
     assert re.search("routes.*damaged.*peer_access: off", failure(done.exit_code, done.stdout))
 
 
+@pytest.mark.host
 def test_a_wrong_result(tmp_path, monkeypatch):
     right = _demo.cholesky
     monkeypatch.setattr(_demo, "cholesky", lambda a: right(a) * np.float64(1 + 1e-10))

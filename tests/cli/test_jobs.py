@@ -248,6 +248,7 @@ def test_files_of_four_times_the_memory_limit(shape, kind, tmp_path):
         (tmp_path / name).unlink()
 
 
+@pytest.mark.host
 def test_ctrl_c_leaves_the_old_output(tmp_path):
     _hollow(tmp_path / "a.npy", (8000, 8000), [0])
     np.save(tmp_path / "c.npy", [7])

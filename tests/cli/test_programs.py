@@ -67,6 +67,7 @@ def test_bad_input_is_one_line_and_status_2(arguments, message):
     assert message in result.stderr
 
 
+@pytest.mark.host
 def test_the_demo_fails_on_a_wrong_result(monkeypatch, tmp_path):
     (tmp_path / "one.yaml").write_text("{backend: cpu, workers: 1}")
     right = _demo.matmul
@@ -76,6 +77,7 @@ def test_the_demo_fails_on_a_wrong_result(monkeypatch, tmp_path):
     assert "matmul gave a wrong result" in result.stderr
 
 
+@pytest.mark.host
 def test_the_topology_command(repository):
     result = CliRunner().invoke(main, ["topology", "--config", repository / "deploy/cpu.yaml"])
     assert result.exit_code == 0
@@ -141,6 +143,7 @@ def test_preconditioned_cg(program, tmp_path):
     assert float(found[2]) < 2e-8
 
 
+@pytest.mark.host
 def test_a_script_without_a_main_guard_is_told_to_add_one(tmp_path):
     (tmp_path / "script.py").write_text("import graphmgpu\ngraphmgpu.Cluster({'backend': 'cpu'})")
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)

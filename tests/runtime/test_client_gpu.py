@@ -28,7 +28,13 @@ N = 768  # a matrix of float64 is just large enough to be lent
 A, B = random((N, N)), random((N, N), seed=1)
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("cpu", marks=pytest.mark.host),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+)
 def lending_cluster(request):
     with ExitStack() as stack:
         cluster = stack.enter_context(cluster_of(request.param, 2))

@@ -180,6 +180,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.host
 def test_a_shortage_of_shared_memory_gives_one_warning(tmp_path):
     script = tmp_path / "refused.py"
     script.write_text(REFUSED)

@@ -88,6 +88,7 @@ def test_ctrl_c_returns_while_a_worker_is_frozen(backend, call, tmp_path):
 
 
 @pytest.mark.parametrize("place", ["collector", "finalizer"])
+@pytest.mark.host
 def test_ctrl_c_that_python_would_drop(place, tmp_path):
     with program(tmp_path, SWALLOWED, "cpu", place) as client:
         assert client.expect("") == ""

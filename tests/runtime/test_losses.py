@@ -149,6 +149,7 @@ def _slowly(tile):
     return tile
 
 
+@pytest.mark.host
 def test_workers_retire_and_join_in_the_middle_of_a_job():
     with cluster_of("cpu", 2, worker_timeout="2 s") as cluster:
         client, planned_for_two = cluster.client, job()
@@ -197,6 +198,7 @@ def _fail_to_receive(error, dask_worker):
         (ValueError("damaged"), RuntimeError, "damaged"),
     ],
 )
+@pytest.mark.host
 def test_a_transfer_that_keeps_failing_ends_the_job(impatient, error, raised, cause):
     held, receiver = gm.to_device(A, tile=200).persist(), [min(impatient.nthreads())]
     impatient.run(_fail_to_receive, error, workers=receiver)
@@ -214,6 +216,7 @@ def _pause(paused, dask_worker):
     dask_worker.memory_manager.memory_pause_fraction = 1e-9 if paused else 0.8
 
 
+@pytest.mark.host
 def test_a_worker_that_stays_paused_ends_the_job(impatient):
     worker = min(impatient.nthreads())
     impatient.run(_pause, True, workers=[worker])
@@ -226,6 +229,7 @@ def test_a_worker_that_stays_paused_ends_the_job(impatient):
     assert_matches(job(), X)
 
 
+@pytest.mark.host
 def test_lost_scattered_data_names_its_worker(impatient):
     address, pid = min(impatient.run(os.getpid).items())
     scattered = da.from_delayed(impatient.scatter(A, workers=[address]), A.shape, A.dtype)
@@ -288,6 +292,7 @@ def _round_differently():
 
 
 @pytest.mark.parametrize("alike", [True, False])
+@pytest.mark.host
 def test_a_block_column_that_is_factored_again_keeps_its_pivots(alike):
     a = random((40, 40))
     a[:, 0] = 1

@@ -24,6 +24,7 @@ def peak_resident():
 
 
 @pytest.mark.parametrize("lazy", [False, True], ids=["numpy", "dask"])
+@pytest.mark.host
 def test_a_product_of_392_mib_on_workers_of_600_mib(lazy):
     n, k = 7168, 1024
     a, b = random((n, k)), random((k, n), seed=1)

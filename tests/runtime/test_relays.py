@@ -91,6 +91,7 @@ def crossings(client):
 
 
 @pytest.mark.parametrize(("job", "expected"), JOBS.values(), ids=JOBS)
+@pytest.mark.host
 def test_tiles_cross_once_fit_the_budget_and_leave_no_replicas(client, operands, job, expected):
     owners = client.who_has(operands)
     client.run(watch_replicas)
@@ -107,12 +108,14 @@ def test_tiles_cross_once_fit_the_budget_and_leave_no_replicas(client, operands,
 
 
 @pytest.mark.parametrize("lower", [False, True])
+@pytest.mark.host
 def test_a_solve_with_fewer_columns_of_tiles_than_workers(client, lower):
     x = gm.solve_triangular(A, B[:, : 3 * TILE], lower=lower, tile=TILE)
     expected = scipy.linalg.solve_triangular(A, B[:, : 3 * TILE], lower=lower)
     np.testing.assert_allclose(gm.to_numpy(x.persist()), expected, atol=1e-10)
 
 
+@pytest.mark.host
 def test_a_general_system(client):
     a, b = B[:256, :256], B[256:512, :40]
     np.testing.assert_allclose(a @ gm.to_numpy(gm.solve(a, b, tile=32)), b, atol=1e-9)
@@ -128,10 +131,12 @@ def check_lu_between_square_tiles(a, tile):
 
 
 @pytest.mark.parametrize("shape", [(170, 48), (78, 90)])
+@pytest.mark.host
 def test_lu_between_square_tiles(client, shape):
     check_lu_between_square_tiles(B[: shape[0], : shape[1]], 12)
 
 
+@pytest.mark.host
 def test_a_worker_is_lost_halfway(client, operands):
     x = gm.cholesky(operands[0], tile=TILE).persist()
     victim = next(iter(client.run(os.getpid).values()))

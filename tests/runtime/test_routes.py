@@ -169,6 +169,7 @@ def working_set(dask_worker):
 
 
 @pytest.mark.parametrize("workers", [2, 4])
+@pytest.mark.host
 def test_under_a_small_budget_the_peak_is_inside_it_and_tiles_still_cross_once(workers):
     tile, count = 192, 10
     needed_from_others = 8 * (tile * count) ** 2 // 2  # by each worker, for the product
