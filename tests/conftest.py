@@ -32,6 +32,9 @@ HAS_GPU = usable_gpu() is not None and find_spec("dask_cuda") is not None
 dask.config.set(
     {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "1s"}
 )
+if HAS_GPU:
+    # Its loop also asks the driver about the GPU, which blocks while any process makes a context.
+    dask.config.set({"distributed.admin.system-monitor.interval": "1h"})
 
 # Importing is most of a worker's start. The tests of programs still spawn their workers.
 dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})

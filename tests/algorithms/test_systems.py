@@ -166,9 +166,8 @@ def test_sizes_that_fill_the_kernels(where, dtype):
 
 
 def error_of(a, x, b):
-    a, x, b = (
-        each.astype(np.clongdouble if np.iscomplexobj(a) else np.longdouble) for each in (a, x, b)
-    )
+    wide = np.clongdouble if np.iscomplexobj(a) else np.longdouble
+    a, x, b = (each.astype(wide) for each in (scipy.sparse.csr_array(a), x, b))
     return np.abs(a @ x - b).max() / (
         np.abs(a).sum(axis=1).max() * np.abs(x).max() + np.abs(b).max()
     )

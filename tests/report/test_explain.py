@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse as sp
 from click.testing import CliRunner
 from distributed import wait
-from helpers import cluster_of, hosted, random, triangle
+from helpers import cluster_of, eventually, hosted, random, triangle
 from sparse_helpers import banded
 
 import graphmgpu as gm
@@ -31,6 +31,10 @@ OPERATIONS = {
 }
 
 
+def _running_tasks(dask_worker):
+    return dask_worker.state.executing_count
+
+
 def assert_predicted(x, resident=False, explained=None):
     predicted = explained or gm.explain(x)
     with gm.profile() as p:
@@ -50,6 +54,8 @@ def assert_predicted(x, resident=False, explained=None):
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("width", [1024, 128])
 def test_bytes_and_peak(where, operation, width):
+    if where.client:  # the tasks of a job that failed in an earlier test may still be running
+        eventually(lambda: not any(where.client.run(_running_tasks).values()))
     if where.cuda:
         gm.topology()  # a route's first use adds a trial copy over the bus
     a, b = hosted(triangle(1024)), hosted(random((1024, width)))
