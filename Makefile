@@ -25,6 +25,8 @@ test: $(INSTALLED)
 # Tests that fill the GPU run alone. BLAS's waiting threads would take each other's cores.
 test-gpu: export OPENBLAS_NUM_THREADS ?= 2
 test-gpu: export OPENBLAS_THREAD_TIMEOUT ?= 4
+# Workers ask CUDA for 32 queues. With its usual 8, they start in a quarter of the time.
+test-gpu: export CUDA_DEVICE_MAX_CONNECTIONS ?= 8
 test-gpu: $(INSTALLED)
 	$(MAKE) --jobs 2 --keep-going --output-sync test-on-gpu test-on-host
 	$(VENV)/bin/python -m pytest --require-gpu -m fills_gpu
