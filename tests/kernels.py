@@ -37,6 +37,7 @@ DENSE = {
     "small_solve": FLOATS,
     "exact_gemm": WHOLE,
     "mirror": FLOATS + WHOLE,
+    "row_order": FLOATS[:2],
     "move_rows": FLOATS + WHOLE,
 }
 

@@ -4,10 +4,11 @@ The factor is kept in block columns. Each has its rows in the order in which the
 factored, and one more row with its pivots. So no task changes an earlier block column.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from graphmgpu.program._dtypes import INDEX
-from graphmgpu.program._matrix import Matrix, spans_of
+from graphmgpu.program._matrix import Block, Matrix, spans_of
 from graphmgpu.program._operand import Operand
 from graphmgpu.program._program import Program, TileRows
 from graphmgpu.program._steps import URGENT, Form, Value
@@ -31,7 +32,7 @@ def lu(p: Program, a: Operand) -> None:
                 pivots.append(_read_pivots(p, LU, pivots))
 
 
-def _eliminate(p: Program, C: TileRows, LU: Matrix, pivots: list[Value]) -> None:
+def _eliminate(p: Program, C: TileRows, LU: Matrix, pivots: Sequence[Value | Block]) -> None:
     """Take C through the swaps and the update of each block column that has been factored."""
     n, travels = LU.operand.shape[0] - 1, p.options.machine.workers > 2 and not p.visited
     for k, swaps in zip(LU.columns, pivots, strict=False):
@@ -52,12 +53,16 @@ def _read_pivots(p: Program, LU: Matrix, earlier: list[Value]) -> Value:
     return value
 
 
-def _factored(p: Program, lu: Operand) -> tuple[Matrix, list[Value]]:
-    """The result of `lu` as an input, with the pivots of each block column."""
-    LU, pivots = p.input("lu", lu, (0, lu.shape[0]), _edges(lu)), list[Value]()
+def _factor(p: Program, lu: Operand) -> Matrix:
+    """The result of `lu` as an input."""
+    return p.input("lu", lu, (0, lu.shape[0]), _edges(lu))
+
+
+def _all_pivots(p: Program, LU: Matrix) -> list[Value]:
+    pivots: list[Value] = []
     for _ in LU.columns:
         pivots.append(_read_pivots(p, LU, pivots))
-    return LU, pivots
+    return pivots
 
 
 def _edges(lu: Operand) -> Edges:
@@ -70,7 +75,10 @@ def substitute(p: Program, lu: Operand, b: Operand, and_back: bool) -> None:
     With `and_back`, inv(A) B. The right-hand sides then travel to each block column in turn, from
     the first to the last for L and back again for U.
     """
-    (LU, pivots), n, shown = _factored(p, lu), lu.shape[1], (0, 1)[: b.ndim]
+    LU, n, shown = _factor(p, lu), lu.shape[1], (0, 1)[: b.ndim]
+    # A task that reads the whole factor finds the pivots in it, so the host need not wait for them.
+    whole = and_back and len(LU.columns) == 1
+    pivots = [LU[range(n, n + 1), range(n)]] if whole else _all_pivots(p, LU)
     b = b.as_columns()
     tiling = _columns.beside(p.options, n, b.shape[1], _edges(lu))
     B, Y = p.input("b", b, *tiling.edges), p.result(tiling, shown, on_device=lu.on_device)
@@ -90,11 +98,11 @@ def packed(p: Program, lu: Operand, on_device: bool, dealing: bool) -> None:
     """
     rows = range(lu.shape[0] - 1)
     R = p.result(_columns.given(len(rows), _edges(lu)), on_device=on_device)
+    LU = _factor(p, lu)
     if len(R.columns) == 1 and not dealing:  # it has had all swaps, so it need not wait for them
-        LU = p.input("lu", lu, (0, lu.shape[0]), _edges(lu))
         p.tile(R[rows, R.columns[0]]).start(LU[rows, R.columns[0]])
         return
-    LU, pivots = _factored(p, lu)
+    pivots = _all_pivots(p, LU)
     order = [i for share in _shares(p, R.operand) for i in share] if dealing else [rows]
     for j, then in zip(R.columns, pivots, strict=True):
         places, owner = Value("places", then.at), p.usual_owner(R[rows, j])
@@ -123,7 +131,7 @@ def dealt(p: Program, x: Operand) -> None:
 
 def pivot_vector(p: Program, lu: Operand, on_device: bool) -> None:
     """LAPACK's pivots, counted from 0."""
-    (_, pivots), n = _factored(p, lu), min(lu.shape[0] - 1, lu.shape[1])
+    pivots, n = _all_pivots(p, _factor(p, lu)), min(lu.shape[0] - 1, lu.shape[1])
     R = p.result(Tiling(((0, n),)), on_device=on_device)
     p.call(R[(range(n),)], "pivot_vector", pivots[-1], priority=URGENT)
 

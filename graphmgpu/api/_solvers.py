@@ -155,11 +155,12 @@ class _Lu(Solver):
     def _solve(self, b: Operand, *checks: Operand) -> Operand:
         chain, lu, options = self._chain, self._columns, self._chain.options
         in_memory = options.on_device or lu.held_bytes <= options.machine.host_limit // 2
-        if self._in_order or not in_memory:
+        one_column = len(lu.chunks[1] or ()) == 1
+        if (self._in_order and not one_column) or not in_memory:
             return chain.lu_solve(*self._packed, b, "N", *checks)
         # This spares putting L in order, but a row of U's tiles lies in every block column.
         narrow = 0 not in b.shape and prod(b.shape[1:]) <= _FEW_COLUMNS + _condition.PROBES
-        if narrow and options.machine.workers > 1:  # one worker at a time has all of the work
+        if narrow and (one_column or options.machine.workers > 1):  # one worker at a time is busy
             return chain.after(*checks).step("lu-solve", _lu.substitute, lu, b, True)
         y = chain.step("lu-forward", _lu.substitute, lu, b, False)
         return chain.after(*checks).trsm(upper_of(lu), y, lower=False)

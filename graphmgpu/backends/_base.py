@@ -134,6 +134,9 @@ class Stream(Protocol):
     def mirror(self, a: Tile, mirroring: Mirroring) -> None:
         """Fill the strict lower triangle of a square matrix from the upper one."""
 
+    def row_order(self, order: Tile, pivots: Tile) -> None:
+        """Which row is in each place after getrf's swaps. Its pivots come as floats."""
+
     def move_rows(self, target: Tile, to: Tile | None, source: Tile, origin: Tile | None) -> None:
         """target[to] = source[origin], for int32 indices. None stands for all rows."""
 

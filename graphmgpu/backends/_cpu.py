@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from dask.system import CPU_COUNT
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
+from scipy.linalg.lapack import dlaswp
 
 from graphmgpu.backends import _host, _watchers
 from graphmgpu.backends._base import Allocator, Backend, HostArray, Role, Tile, is_cupy
@@ -110,6 +111,11 @@ class CpuStream:
             np.fill_diagonal(a, a.diagonal().real.copy())
         elif mirroring == "moved":
             np.copyto(a, 0, where=below.T)
+
+    def row_order(self, order: Tile, pivots: Tile) -> None:
+        places = np.arange(len(order))
+        rows = np.clip(pivots.astype(order.dtype) - 1, places, len(order) - 1)
+        order[...] = dlaswp(places[:, None], rows)[:, 0]
 
     def move_rows(self, target: Tile, to: Tile | None, source: Tile, origin: Tile | None) -> None:
         target[... if to is None else to] = source[... if origin is None else origin]

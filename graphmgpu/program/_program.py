@@ -198,7 +198,7 @@ class TileRows:
     def getrf(self) -> None:
         self._add(Getrf(self.rows))
 
-    def laswp(self, pivots: Value) -> None:
+    def laswp(self, pivots: Value | Block) -> None:
         self._add(Laswp(self.rows, pivots))
 
     def scatter(self, a: Block | range, places: Value) -> None:

@@ -106,10 +106,12 @@ class Getrf(NamedTuple):
 
 
 class Laswp(NamedTuple):
-    """Swap rows of C as the pivots of a block column say."""
+    """Swap rows of C as the pivots of a block column say. They have been read to the host, or are
+    the last row of a factor that has only one block column.
+    """
 
     rows: range
-    pivots: Value
+    pivots: Value | Block
 
     def reads(self) -> tuple[Read, ...]:
         return (self.pivots,)

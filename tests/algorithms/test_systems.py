@@ -228,6 +228,21 @@ def test_a_narrow_solve_with_several_block_columns(where, n, tile):
     assert not tile or x.chunksize == (tile, tile)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_solve_with_one_block_column_leaves_the_pivots_on_the_device(where, dtype):
+    a = shuffled(n := 150, dtype)
+    x = gm.solve(a, b := random((n, 3), dtype), tile=n)
+    assert not any("pivots" in key[0] for key in dict(x.dask))
+    assert_matches(x, scipy.linalg.solve(a, b))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", [None, 1500])
+def test_panels_with_a_padded_leading_dimension(tile):
+    a, x = shuffled(4501), random(4501)
+    assert_matches(gm.solve(gm.to_device(a), a @ x, tile=tile), x, True, tolerance=1e-12)
+
+
 def test_pivots_that_lie_in_other_tiles(where):
     reverse, b = np.eye(12)[::-1], random(12)
     assert_matches(gm.solve(da.from_array(reverse, 4), b, tile=4), b[::-1])

@@ -177,6 +177,10 @@ class CudaStream:
         with self._raw:
             _kernels.mirror(a, mirroring)
 
+    def row_order(self, order: Tile, pivots: Tile) -> None:
+        with self._raw:
+            _kernels.row_order(order, pivots)
+
     def move_rows(self, target: Tile, to: Tile | None, source: Tile, origin: Tile | None) -> None:
         with self._raw:
             _kernels.move_rows(target, to, source, origin)

@@ -79,6 +79,11 @@ def mirror(a: Tile, mirroring: Mirroring) -> None:
     _kernel("mirror", a.dtype)(blocks, (_MIRROR_SIDE, _MIRROR_ROWS), arguments)
 
 
+def row_order(order: Tile, pivots: Tile) -> None:
+    arguments = order, *_strided(pivots), np.int32(len(order))
+    _kernel("row_order", pivots.dtype)((ceil(len(order) / 64),), (64,), arguments)
+
+
 def move_rows(target: Tile, to: Tile | None, source: Tile, origin: Tile | None) -> None:
     rows, width = len(source if origin is None else origin), source.shape[1]
     indices = (np.uintp(0) if index is None else index for index in (to, origin))

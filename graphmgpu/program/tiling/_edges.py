@@ -50,8 +50,14 @@ def task_bytes(shape: Sequence[int], staging: Staging, itemsize: int) -> int:
     depth, reach, left, right, _, lu_panel, _ = staging
     entries = rows * columns + depth * (left * min(reach, rows) + right * columns)
     if lu_panel:  # a column-major copy, getrf's workspace, the rows being swapped, their numbers
-        return (entries + 2 * rows * lu_panel + 2 * depth * thin(depth)) * itemsize + 24 * rows
+        entries += 2 * panel_pitch(rows) * lu_panel + 2 * depth * thin(depth)
+        return entries * itemsize + 24 * rows
     return prod(stack) * entries * itemsize
+
+
+def panel_pitch(rows: int) -> int:
+    """The leading dimension of LU's column-major copy. cuSOLVER is faster if that is aligned."""
+    return rows if rows < 4096 else ceil(rows / 16) * 16
 
 
 def thin(width: int) -> int:

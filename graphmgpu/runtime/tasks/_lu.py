@@ -10,11 +10,11 @@ from scipy.linalg.lapack import dlaswp
 from graphmgpu.backends._base import Allocator, HostArray, Tile
 from graphmgpu.program._dtypes import INDEX, DType
 from graphmgpu.program._steps import Form
-from graphmgpu.program.tiling._edges import thin
+from graphmgpu.program.tiling._edges import panel_pitch, thin
 from graphmgpu.runtime.dask._reruns import report_pivots, require_same_pivots
 from graphmgpu.runtime.device._queue import Queue
 from graphmgpu.runtime.tasks._accumulator import Accumulator, Done
-from graphmgpu.runtime.tasks._staging import Stager
+from graphmgpu.runtime.tasks._staging import Stager, as_one_array
 from graphmgpu.runtime.tasks._vectors import in_form, joined
 from graphmgpu.runtime.tasks._views import BlockView, LazyView
 
@@ -90,19 +90,33 @@ def _uploaded(queue: Queue, indices: HostArray) -> Tile:
     return target
 
 
-def swap_rows(tile: Accumulator, moves: HostArray) -> None:
+def laswp(tile: Accumulator, pivots: Pivoting | LazyView) -> None:
+    if isinstance(pivots, Pivoting):
+        _swap_rows(tile, pivots.moves)
+        return
+    queue = tile.queue
+    row, origin = as_one_array(queue, pivots.open())[0], queue.empty((len(tile.buffer),), INDEX)
+    with queue.computing() as compute:
+        compute.row_order(origin, row.real)
+    _move_rows(tile, None, origin)
+
+
+def _swap_rows(tile: Accumulator, moves: HostArray) -> None:
+    if moves.size:
+        _move_rows(tile, *_uploaded(tile.queue, moves))
+
+
+def _move_rows(tile: Accumulator, to: Tile | None, origin: Tile) -> None:
     """The rows that move are copied aside, a few columns at a time."""
     queue, buffer = tile.queue, tile.buffer
-    if not moves.size:
-        return
     if tile.swap_room is None:
         shape = min(len(buffer), 2 * tile.staging.depth), thin(buffer.shape[1])
         tile.swap_room = queue.empty(shape, buffer.dtype)
-    (to, origin), step = _uploaded(queue, moves), tile.swap_room.shape[1]
+    step = tile.swap_room.shape[1]
     with queue.computing() as compute:
         for start in range(0, buffer.shape[1], step):
             columns = buffer[:, start : start + step]
-            room = tile.swap_room[: len(to), : columns.shape[1]]
+            room = tile.swap_room[: len(origin), : columns.shape[1]]
             compute.move_rows(room, None, columns, origin)
             compute.move_rows(columns, to, room, None)
 
@@ -129,7 +143,8 @@ def getrf(tile: Accumulator, first: int) -> None:
     queue.hurry()
     block, pivots = tile.buffer[first:-1], tile.buffer[-1]
     (height, width), found = block.shape, []
-    room = queue.empty((height * min(step, width),), block.dtype)
+    pitch_of = panel_pitch if queue.backend.asynchronous else int  # SciPy would copy a padded one
+    room = queue.empty((pitch_of(height) * min(step, width),), block.dtype)
     empty = _reusing(queue, block.dtype)
 
     def read(own: Tile, top: int) -> HostArray:
@@ -137,7 +152,8 @@ def getrf(tile: Accumulator, first: int) -> None:
 
     for left in range(0, width, step):
         place, rest = block[left:, left : left + step], block[left:, left + step :]
-        panel, size = room[: place.size].reshape(place.shape[::-1]).T, place.shape[1]
+        size, pitch = place.shape[1], pitch_of(len(place))
+        panel = room[: size * pitch].reshape(size, pitch).T[: len(place)]
         with queue.computing() as compute:
             compute.copy(panel, place)
             own = compute.getrf(panel, empty)
@@ -148,7 +164,7 @@ def getrf(tile: Accumulator, first: int) -> None:
             require_same_pivots(partial(read, own, first))
             return
         found.append(read(own, first + left))
-        swap_rows(tile, _moves_of(found[-1], first + left))
+        _swap_rows(tile, _moves_of(found[-1], first + left))
         with queue.computing() as compute:
             compute.copy(place, panel)
         if rest.size:

@@ -81,7 +81,7 @@ def _run_step(
         case Getrf():
             _lu.getrf(tile, rows.start)
         case Laswp():
-            _lu.swap_rows(tile, next(data).moves)
+            _lu.laswp(tile, next(data))
         case Scatter():
             places = next(data)
             _lu.scatter(tile, step.a if isinstance(step.a, range) else next(data), places, done)
