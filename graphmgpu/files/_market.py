@@ -85,6 +85,11 @@ def _is_entry(line: str) -> bool:
     return line.lstrip()[:1] not in ("", "%")
 
 
+def _entry_lines(lines: list[str]) -> list[str]:
+    """Most batches have no comment, and need no Python call for each line."""
+    return list(filter(_is_entry if "%" in "".join(lines) else str.strip, lines))
+
+
 def _banner(line: str, number: int) -> list[str]:
     name, *words = line.lower().split()
     if name not in ("%%matrixmarket", "%matrixmarket") or len(words) < len(_BANNER):
@@ -135,7 +140,7 @@ def _entries(header: _Header, source: Iterator[Batch], spelling: Spelling) -> li
     dtype = np.dtype([("", kind) for kind in header.columns])
     parts, count, characters, last = [np.empty(0, dtype)], 0, 0, 0
     for first, all_lines in source:
-        lines, last = list(filter(_is_entry, all_lines)), first + len(all_lines) - 1
+        lines, last = _entry_lines(all_lines), first + len(all_lines) - 1
 
         def line_of(entry: int, first: int = first, all_lines: list[str] = all_lines) -> int:
             return [at for at, line in enumerate(all_lines, first) if _is_entry(line)][entry]

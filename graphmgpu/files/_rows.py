@@ -13,6 +13,7 @@ _SAMPLE, _LONGEST_HEAD = 60, 2**20  # lines that hold something, and lines in al
 _ERROR = r"#(N/?[A-Z]\b|[A-Z0/]+[!?])"  # a spreadsheet's, such as #N/A
 _MISTYPED = r"(?!\d\d?\.\d\d?\.\d{4}$)[-+]?[.,]?\d[\d.,]*\S{0,2}"  # but 13.01.2020 is a date
 _BROKEN = re.compile(rf"{_MISTYPED}|<?n/?a>?|null|none|[-?.]|{_ERROR}", re.I)
+_is_plain_decimal = re.compile(r"-?\d+\.\d+(e[-+]\d+)?").fullmatch
 is_comment = re.compile(rf"\s*(?!{_ERROR})[#%]").match
 is_blank = re.compile("[ \t,;\xa0\x1a\x0c]*").fullmatch
 
@@ -91,6 +92,8 @@ def kinds(cells: Sequence[str]) -> str:
 def _kind(cell: str) -> str:
     if not cell or cell.lstrip("+-").isdecimal():
         return "i" if cell else " "
+    if _is_plain_decimal(cell):  # as most are, and `number_in` is slow
+        return "n"
     try:
         number = number_in(cell)
     except ValueError:

@@ -17,7 +17,7 @@ from graphmgpu.files._text import Spelling, batches, grouping, numbers
 
 _LONGEST_LINE = 2**28
 _BETWEEN = "\x1f"  # cells, as they go to NumPy
-_BATCH = 2**16  # cells
+_BATCH = 2**13  # cells
 _EXACT = 2**53  # float64 holds every integer up to this
 _NO_MATRIX = re.compile(r"# ndims|# type: (?!(global |float )*(matrix|scalar)$)")
 _COMMAS = advice("the commas mark decimals", decimal=",")

@@ -80,9 +80,10 @@ class Spelling:
     def standard(self, lines: list[str], line_of: Callable[[int], int]) -> str:
         """The lines as one text that NumPy can read."""
         text = ungrouped("\n".join(lines), self._thousands)
+        parts = ungrouped(lines[0], self._thousands), text  # the first line mostly settles a mark
         for mark in filter(text.__contains__, ".,"):
             self.marks[mark] = self.marks.get(mark) or line_of(text.partition(mark)[0].count("\n"))
-            if mark in self._groups and mark in ungrouped(text, mark):
+            if mark in self._groups and any(mark in ungrouped(part, mark) for part in parts):
                 self._groups.remove(mark)
         return respelled(text)
 
