@@ -19,7 +19,7 @@ from graphmgpu.runtime.dask._warnings import THIS_PROCESS
 from graphmgpu.runtime.tasks._stacks import StackTask
 
 #: With no cluster, a system up to this size is solved as a stack of one. That is one operation,
-#: and the seven of a large solve would take far longer to build than to compute.
+#: and the many of a large solve would take far longer to build than to compute.
 _SMALL_SIDE = 128
 
 _STRUCTURES: dict[str, Structure] = {
