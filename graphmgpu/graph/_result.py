@@ -1,18 +1,18 @@
 """Computing and persisting the results of operations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
-from dask.core import flatten
 from dask.local import get_sync
-from distributed import as_completed, futures_of
+from distributed import Client, as_completed, futures_of
 
 from graphmgpu.graph._collect import collect, computing, sources_of, writer_of
-from graphmgpu.graph._small import is_small
+from graphmgpu.graph._small import is_small, needed_for
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._failure import run_in_time
 from graphmgpu.runtime.dask._graphs import all_tasks, meta_of
@@ -37,10 +37,14 @@ def _with_scheduler(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _is_small_and_local(x: da.Array) -> bool:
-    """Then dask's optimizer and its threads would take longer than the tasks do."""
-    elsewhere = dask.config.get("scheduler", None) or current_client() or running_worker()
-    return not elsewhere and is_small(x.dask, context_of(None).machine)
+def _shortcut(x: da.Array, client: Client | None) -> Callable[..., Any] | None:
+    """What starts a small graph's tasks, and gives their results or futures. dask's optimizer, and
+    with no cluster its threads, would take longer than those tasks do.
+    """
+    chosen = client.asynchronous if client else dask.config.get("scheduler", None)
+    if chosen or running_worker() or not is_small(x.dask, context_of(client).machine):
+        return None
+    return partial(client.get, sync=False) if client else get_sync
 
 
 class Result(da.Array):
@@ -63,17 +67,17 @@ class Result(da.Array):
         if not kwargs and self._is_worth_collecting():
             return collect(self, np.empty(self.shape, self.dtype))
         with computing(self, sources_of(self)):
-            if not kwargs and _is_small_and_local(self):
+            if not (kwargs or current_client()) and (get := _shortcut(self, None)):
                 join, arguments = self.__dask_postcompute__()
                 nested: Any = self.__dask_keys__()
-                return join(get_sync(all_tasks(self.dask), nested), *arguments)
+                return join(get(all_tasks(self.dask), nested), *arguments)
             return super().compute(**_with_scheduler(kwargs))
 
     def persist(self, **kwargs: Any) -> Any:
         require_open(self.dask)
-        if not kwargs and _is_small_and_local(self):
-            keys = [*flatten(self.__dask_keys__())]
-            tiles = dict(zip(keys, get_sync(all_tasks(self.dask), keys), strict=True))
+        if not kwargs and (get := _shortcut(self, current_client())):
+            key = (self.name, *[0] * self.ndim)  # it has one tile
+            tiles = {key: get(needed_for(all_tasks(self.dask), key), [key])[0]}
             return type(self)(tiles, self.name, self.chunks, meta=meta_of(self))
         return super().persist(**_with_scheduler(kwargs))
 

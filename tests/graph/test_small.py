@@ -34,6 +34,16 @@ def test_one_task(where, client, name, n, width):
     assert len(stream.data) == 1
 
 
+def test_persisting_one_skips_the_optimizer(where):
+    a, b = positive(100), random(100)
+    held = gm.wait(gm.to_device(a))
+    with dask.config.set(array_optimize=lambda *_, **__: pytest.fail("the graph was optimized")):
+        x = gm.solve(held, b).persist()
+    assert isinstance(x, gm.Array)
+    assert len(x.dask) == 1
+    np.testing.assert_allclose(a @ gm.to_numpy(x), b, atol=1e-12)
+
+
 def test_an_error_inside_reaches_the_caller_and_leaves_nothing(client):
     before = client.run_on_scheduler(lambda dask_scheduler: {*dask_scheduler.tasks})
     with pytest.raises(np.linalg.LinAlgError, match="singular"):
