@@ -38,9 +38,21 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Tile:
     size = prod(shape) * dtype.itemsize
     if is_short(size):
         _announce_freeing()
-    large = _is_pooled() and _limit is not None and size * _SMALL > _limit
-    with _arena((size - 1).bit_length()) if large else cupy.cuda.Stream.null, watched():
+    with _arena_for(size) or cupy.cuda.Stream.null, watched():
         return cupy.empty(shape, dtype)
+
+
+def _arena_for(size: int) -> Any:
+    """None for a buffer that shares the default stream's."""
+    large = _is_pooled() and _limit is not None and size * _SMALL > _limit
+    return _arena((size - 1).bit_length()) if large else None
+
+
+def free_blocks_of(size: int) -> None:
+    """Give the driver those idle blocks that only buffers of about this size could use."""
+    if arena := _arena_for(size):
+        _announce_freeing()
+        cupy.get_default_memory_pool().free_all_blocks(arena)
 
 
 def _is_pooled() -> bool:

@@ -101,8 +101,7 @@ class Queue:
         """
 
         def empty(shape: tuple[int, ...], dtype: DType) -> Tile:
-            self.keep(array := self._allocate(shape, dtype, self._make_way is not None, False))
-            return array
+            return self._allocate(shape, dtype, self._make_way is not None, False)
 
         return Room(size, empty, self.keep)
 

@@ -9,6 +9,7 @@ import cupy
 import numpy as np
 
 from graphmgpu.backends._base import Stream, Tile
+from graphmgpu.backends._cuda import _memory
 from graphmgpu.backends._cuda._int8._planes import Multiplier, Planes
 from graphmgpu.backends._engine import Room
 from graphmgpu.program._dtypes import DType
@@ -28,9 +29,18 @@ def speeds_of(stream: Any, dtype: DType, room: Room) -> Speeds | None:
         return None
     if (real := np.finfo(dtype).dtype) not in _measured:
         with suppress(MemoryError):
-            memory = room.empty((_SAMPLE_BYTES,), np.dtype(np.uint8))
-            _measured[real] = stream.call(_measure, stream, stream.multiplier, memory, real)
+            _measured[real] = _measure_in(room, stream, real)
+            _memory.free_blocks_of(_SAMPLE_BYTES)  # the job may have no buffer of that size
     return _measured.get(real)
+
+
+def _measure_in(room: Room, stream: Any, real: DType) -> Speeds:
+    memory = room.empty((_SAMPLE_BYTES,), np.dtype(np.uint8))
+    try:
+        speeds: Speeds = stream.call(_measure, stream, stream.multiplier, memory, real)
+    finally:
+        stream.record().wait()  # even after an error, no kernel may outlast the memory
+    return speeds
 
 
 def _measure(stream: Stream, multiplier: Multiplier, memory: Tile, real: DType) -> Speeds:

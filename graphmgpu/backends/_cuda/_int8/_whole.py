@@ -54,6 +54,7 @@ class CudaWholeEngine(Engine):
             if needed() <= self._room.size:
                 with suppress(MemoryError):
                     self._memory = self._room.empty((needed(),), _BYTE)
+                    self._room.keep(self._memory)
         return self._memory is not None
 
     def _block(self, stream: Any, product: Product) -> None:
