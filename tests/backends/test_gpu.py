@@ -71,6 +71,52 @@ def test_the_plan_of_lu_counts_cusolvers_workspace(cp, shape, dtype):
     assert 2 * panel.nbytes + measured <= planned  # beside the tile and its column-major copy
 
 
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_lu_of_an_order_that_is_padded(cp, no_cluster, dtype):
+    n, eps = 4099, np.finfo(dtype).eps
+    a, v = cp.asarray(random((n, n), dtype)), cp.asarray(random(n, dtype))
+    x = gm.solve(a, v).compute()
+    assert abs(a @ x - v).max() <= 100 * eps * abs(a).sum(axis=1).max() * abs(x).max()
+
+    a[:, [0, 1000, n - 1]] = 0  # here every row, and so any row of padding, would do as a pivot
+    with warnings.catch_warnings(action="ignore"):
+        lu, pivots = dask.compute(*gm.lu_factor(a))
+    swapped = (a @ v).get()
+    for row, other in enumerate(pivots.tolist()):
+        swapped[[row, other]] = swapped[[other, row]]
+    upper = cp.triu(lu) @ v
+    assert not lu.diagonal()[cp.array([0, 1000, n - 1])].any()
+    error = abs((cp.tril(lu, -1) @ upper + upper).get() - swapped).max()
+    assert error <= n * eps * abs(swapped).max()
+
+
+@pytest.mark.parametrize("n", [1, 63, 64, 1001])
+def test_the_order_of_rows_after_swaps(cp, n):
+    from graphmgpu.backends._cuda._kernels import row_order
+
+    pivots, expected = np.random.default_rng(n).integers(np.arange(n), n), np.arange(n)
+    for row, other in enumerate(pivots):
+        expected[[row, other]] = expected[[other, row]]
+    row_order(order := cp.empty(n, np.int32), cp.asarray(pivots + 1, complex).real)
+    np.testing.assert_array_equal(order.get(), expected)
+
+
+def test_measuring_the_speed_of_emulation_leaves_no_memory_behind():
+    def measure():
+        import cupy
+
+        from graphmgpu.runtime.device._process import device
+
+        with device(needs_cuda=True).queue() as queue:
+            advantage = queue.backend.int8_advantage(queue.lane.compute, queue.room(2**30))
+            return advantage, cupy.get_default_memory_pool().total_bytes()
+
+    with cluster_of("cuda", 1, budget=6 * 2**30) as cluster:
+        advantage, held = cluster.client.submit(measure).result()
+    assert advantage > 0
+    assert held < 2**20
+
+
 def test_plain_cupy_code_waits_for_a_tile_that_is_still_being_computed(where, cp):
     if not where.cuda:
         pytest.skip("is about GPU workers")

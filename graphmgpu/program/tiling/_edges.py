@@ -50,7 +50,7 @@ def task_bytes(shape: Sequence[int], staging: Staging, itemsize: int) -> int:
     depth, reach, left, right, _, lu_panel, _ = staging
     entries = rows * columns + depth * (left * min(reach, rows) + right * columns)
     if lu_panel:  # a column-major copy, getrf's workspace, the rows being swapped, their numbers
-        entries += 2 * panel_pitch(rows) * lu_panel + 2 * depth * thin(depth)
+        entries += 2 * panel_pitch(rows) * panel_pitch(lu_panel) + 2 * depth * thin(depth)
         return entries * itemsize + 24 * rows
     return prod(stack) * entries * itemsize
 

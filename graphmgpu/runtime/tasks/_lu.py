@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import isub
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg.lapack import dlaswp
 
-from graphmgpu.backends._base import Allocator, HostArray, Tile
+from graphmgpu.backends._base import Allocator, HostArray, Stream, Tile
 from graphmgpu.program._dtypes import INDEX, DType
 from graphmgpu.program._steps import Form
 from graphmgpu.program.tiling._edges import panel_pitch, thin
@@ -137,6 +138,27 @@ def _reusing(queue: Queue, workspace: DType) -> Allocator:
     return empty
 
 
+def _factored(
+    compute: Stream, place: Tile, room: Tile, pitch: int, empty: Allocator
+) -> tuple[Tile, Tile]:
+    """The LU of a panel, as a column-major array in `room`, and its pivots.
+
+    cuSOLVER is faster on a square of aligned order. So a square A is factored as diag(I, A), whose
+    order is the pitch. The identity comes first, so that none of its rows can be a pivot of A.
+    """
+    height, width = place.shape
+    lead = pitch - height if height == width else 0
+    whole = room[: (lead + width) * pitch].reshape(-1, pitch).T[: lead + height]
+    compute.copy(panel := whole[lead:, lead:], place)
+    if not lead:
+        return panel, compute.getrf(panel, empty)
+    for margin in whole[:lead], whole[:, :lead]:
+        compute.combine(margin, 0)
+    compute.call(np.fill_diagonal, whole[:lead, :lead], 1)
+    pivots = compute.getrf(whole, empty)[lead:]
+    return panel, compute.call(isub, pivots, lead)
+
+
 def getrf(tile: Accumulator, first: int) -> None:
     """Factor a block column in panels, each in the column-major copy that LAPACK needs."""
     queue, step = tile.queue, tile.staging.lu_panel
@@ -144,7 +166,7 @@ def getrf(tile: Accumulator, first: int) -> None:
     block, pivots = tile.buffer[first:-1], tile.buffer[-1]
     (height, width), found = block.shape, []
     pitch_of = panel_pitch if queue.backend.asynchronous else int  # SciPy would copy a padded one
-    room = queue.empty((pitch_of(height) * min(step, width),), block.dtype)
+    room = queue.empty((pitch_of(height) * pitch_of(min(step, width)),), block.dtype)
     empty = _reusing(queue, block.dtype)
 
     def read(own: Tile, top: int) -> HostArray:
@@ -152,11 +174,9 @@ def getrf(tile: Accumulator, first: int) -> None:
 
     for left in range(0, width, step):
         place, rest = block[left:, left : left + step], block[left:, left + step :]
-        size, pitch = place.shape[1], pitch_of(len(place))
-        panel = room[: size * pitch].reshape(size, pitch).T[: len(place)]
+        size = place.shape[1]
         with queue.computing() as compute:
-            compute.copy(panel, place)
-            own = compute.getrf(panel, empty)
+            panel, own = _factored(compute, place, room, pitch_of(len(place)), empty)
             if size == width:  # there are no other columns to swap, so the host need not wait
                 compute.copy(place, panel)
                 compute.copy(pivots[: len(own)], own)
