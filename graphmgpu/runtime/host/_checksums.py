@@ -10,12 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 from dask.system import CPU_COUNT
-from xxhash import xxh3_128_intdigest
+from xxhash import xxh3_128, xxh3_128_intdigest
 
 from graphmgpu.backends import _host
 from graphmgpu.backends._base import HostArray
 
-_BAND_BYTES = 2**24
+_BAND_BYTES, _PIECE_BYTES = 2**24, 2**21
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,26 @@ class Checksums:
     def _of_band(self, array: Any, band: int) -> int:
         span = slice(band * self.thickness, (band + 1) * self.thickness)
         view: HostArray = array[(*[slice(None)] * self.axes[0], span)].transpose(self.axes)
-        if _host.is_in_file(view) or not (view.flags.c_contiguous and view.dtype.isnative):
+        if _host.is_in_file(view):
             _host.copy(dense := np.empty(view.shape, view.dtype.newbyteorder("=")), view)
             view = dense
-        return xxh3_128_intdigest(view.reshape(-1).view(np.uint8).data)
+        if view.flags.c_contiguous and view.dtype.isnative:
+            return xxh3_128_intdigest(_bytes_of(view))
+        return _in_pieces(view)
+
+
+def _bytes_of(dense: HostArray) -> memoryview:
+    return dense.reshape(-1).view(np.uint8).data
+
+
+def _in_pieces(view: HostArray) -> int:
+    """The checksum of a dense copy, which is made in pieces that stay in the processor's cache."""
+    step, digest = max(1, len(view) * _PIECE_BYTES // view.nbytes), xxh3_128()
+    buffer = np.empty_like(view[:step], view.dtype.newbyteorder("="), order="C")
+    for top in range(0, len(view), step):
+        np.copyto(piece := buffer[: len(view) - top], view[top : top + step])
+        digest.update(_bytes_of(piece))
+    return digest.intdigest()
 
 
 @cache
