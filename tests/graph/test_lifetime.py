@@ -112,7 +112,8 @@ def test_a_file_too_large_for_checksums_is_judged_by_its_time(tmp_path, monkeypa
 
 @pytest.mark.parametrize("view", [np.s_[:], np.s_[::-1, 3::2], np.s_[5], np.s_[:, 5:6]])
 def test_checksums_find_every_change_and_its_band(view, monkeypatch):
-    monkeypatch.setattr(_checksums, "_BAND_BYTES", 100)
+    monkeypatch.setattr(_checksums, "_BAND_BYTES", 250)
+    monkeypatch.setattr(_checksums, "_PIECE_BYTES", 100)
     for a in A.copy()[view], A.astype(">c8").T[view]:
         sums = _checksums.Checksums.of(a)
         assert sums.match(a.astype(a.dtype.newbyteorder("=")))
