@@ -34,3 +34,17 @@ def trsm(
                 k = solved_before(band, i)
                 C[band].gemm(-1, T[band, k], C[k])
                 C[band].trsm(T[band, band], lower, unit)
+
+
+def potrs(p: Program, c: Operand, b: Operand, lower: bool) -> None:
+    """X with L L^H X = B, for a small Cholesky factor. Each tile takes both of its solves."""
+    shown, b, rows = (0, 1)[: b.ndim], b.as_columns(), range(b.shape[0])
+    tiling, whole = for_solve(p.options, c, b), (0, len(rows))
+    tiling = tiling._replace(edges=(whole, tiling.edges[1]), inner=whole)
+    p.divisor = T = p.input("a", c, whole, whole, triangular=True)
+    B, X = p.input("b", b, *tiling.edges), p.result(tiling, shown)
+    L = T[rows, rows] if lower else T[rows, rows].H
+    for j in X.columns:
+        C = p.tile(X[rows, j]).start(B[rows, j])
+        C.trsm(L, lower=True)
+        C.trsm(L.H, lower=False)

@@ -12,7 +12,7 @@ from graphmgpu.algorithms._batches import batches
 from graphmgpu.algorithms._cholesky import cholesky
 from graphmgpu.algorithms._elementwise import banded
 from graphmgpu.algorithms._structures import BANDS, Structure
-from graphmgpu.algorithms._trsm import trsm
+from graphmgpu.algorithms._trsm import potrs, trsm
 from graphmgpu.api import _checks as check
 from graphmgpu.graph._array import Array, as_array
 from graphmgpu.graph._generated import formula_behind
@@ -22,6 +22,7 @@ from graphmgpu.program._dtypes import INDEX, DType
 from graphmgpu.program._limits import require_size
 from graphmgpu.program._operand import Operand
 from graphmgpu.program._program import Options, Program
+from graphmgpu.program.tiling._dense import for_solve
 from graphmgpu.runtime.dask._context import Context, context_of, current_client
 from graphmgpu.runtime.tasks._verdicts import require_finite
 
@@ -112,6 +113,9 @@ class Chain:
 
     def cho_solve(self, c: Operand, lower: bool, b: Operand, *checks: Operand) -> Operand:
         """Only the last operation waits for `checks`."""
+        tiling = for_solve(self.options, c, b.as_columns())
+        if 0 not in b.shape and len(tiling.inner) == len(tiling.edges[1]) == 2:  # one tile each
+            return self.after(*checks).step("cho-solve", potrs, c, b, lower, on_device=False)
         first, second = ("N", "C") if lower else ("C", "N")
         return self.after(*checks).trsm(c, self.trsm(c, b, lower, first), lower, second)
 

@@ -5,6 +5,7 @@ import time
 import dask
 import numpy as np
 import pytest
+import scipy.linalg
 from dask.callbacks import Callback
 from distributed import get_task_stream, wait
 from helpers import eventually, positive, random
@@ -61,6 +62,20 @@ def test_a_small_solve_is_one_operation_with_no_cluster(where, shape):
     x = gm.solve(a, b)
     assert len(x.dask.layers) == 1
     np.testing.assert_allclose(a @ gm.to_numpy(x), b, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("lower", [False, True])
+def test_a_small_cho_solve_is_one_operation(where, dtype, lower):
+    a, b = positive(20, dtype), random((20, 3), dtype)
+    c, _ = scipy.linalg.cho_factor(a, lower)
+    c[np.triu_indices(20, 1) if lower else np.tril_indices(20, -1)] = np.nan
+    x = gm.cho_solve((c, lower), b)
+    assert sum(name.startswith(("cho-solve", "solve")) for name in x.dask.layers) == 1
+    np.testing.assert_allclose(a @ gm.to_numpy(x), b, atol=100 * np.finfo(dtype).eps)
+    c[7, 7] = 0
+    with pytest.raises(np.linalg.LinAlgError, match="row 7"):
+        gm.to_numpy(gm.cho_solve((c, lower), b))
 
 
 def test_a_profile_sees_each_operation(where):
