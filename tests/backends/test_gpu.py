@@ -117,6 +117,23 @@ def test_measuring_the_speed_of_emulation_leaves_no_memory_behind():
     assert held < 2**20
 
 
+def test_a_tile_reuses_the_memory_of_a_block_column():
+    def totals():
+        import cupy
+
+        from graphmgpu.backends._cuda._memory import empty
+
+        found = []
+        for rows in 4097, 4096:
+            empty((rows, 1024), np.dtype(float))
+            found.append(cupy.get_default_memory_pool().total_bytes())
+        return found
+
+    with cluster_of("cuda", 1, budget=2**30) as cluster:
+        first, second = cluster.client.submit(totals).result()
+    assert first == second > 2**25
+
+
 def test_plain_cupy_code_waits_for_a_tile_that_is_still_being_computed(where, cp):
     if not where.cuda:
         pytest.skip("is about GPU workers")

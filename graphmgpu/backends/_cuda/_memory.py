@@ -43,9 +43,11 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Tile:
 
 
 def _arena_for(size: int) -> Any:
-    """None for a buffer that shares the default stream's."""
+    """None for a buffer that shares the default stream's. One that is just over a power of two, as
+    a block column with its row of pivots is, goes with that power.
+    """
     large = _is_pooled() and _limit is not None and size * _SMALL > _limit
-    return _arena((size - 1).bit_length()) if large else None
+    return _arena((size - size // 64).bit_length()) if large else None
 
 
 def free_blocks_of(size: int) -> None:
