@@ -56,7 +56,8 @@ class Room(NamedTuple):
     """What a task offers an engine that wants a workspace."""
 
     size: int  # the most bytes that it may take
-    empty: Callable[[tuple[int, ...], DType], Any]  # allocates within the budget
+    #: Allocates within the budget. The engine must `keep` an array that queued kernels still use.
+    empty: Callable[[tuple[int, ...], DType], Any]
     keep: Callable[[object], None]  # holds something until the task's kernels have run
 
 

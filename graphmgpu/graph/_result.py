@@ -41,8 +41,8 @@ def _shortcut(x: da.Array, client: Client | None) -> Callable[..., Any] | None:
     """What starts a small graph's tasks, and gives their results or futures. dask's optimizer, and
     with no cluster its threads, would take longer than those tasks do.
     """
-    chosen = client.asynchronous if client else dask.config.get("scheduler", None)
-    if chosen or running_worker() or not is_small(x.dask, context_of(client).machine):
+    left_to_dask = client.asynchronous if client else dask.config.get("scheduler", None)
+    if left_to_dask or running_worker() or not is_small(x.dask, context_of(client).machine):
         return None
     return partial(client.get, sync=False) if client else get_sync
 
