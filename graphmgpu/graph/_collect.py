@@ -36,6 +36,7 @@ from graphmgpu.runtime.dask._graphs import (
 from graphmgpu.runtime.dask._in_task import get_in_task
 from graphmgpu.runtime.dask._interrupts import interrupts_kept
 from graphmgpu.runtime.dask._losses import naming_losses, require_open
+from graphmgpu.runtime.dask._pauses import unbatched
 from graphmgpu.runtime.dask._placement import place_of
 from graphmgpu.runtime.dask._progress import progress
 from graphmgpu.runtime.dask._warnings import warnings_about
@@ -127,7 +128,13 @@ def _in_second_array(x: da.Array) -> HostArray:
 @contextmanager
 def computing(x: da.Array, sources: Collection[object]) -> Iterator[None]:
     """Encloses every computation that the caller waits for."""
-    with warnings_about(x.dask.layers), interrupts_kept(), naming_losses(x), guarding(sources):
+    with (
+        warnings_about(x.dask.layers),
+        interrupts_kept(),
+        naming_losses(x),
+        guarding(sources),
+        unbatched(current_client()),
+    ):
         yield
 
 

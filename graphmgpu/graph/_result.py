@@ -18,6 +18,7 @@ from graphmgpu.runtime.dask._failure import run_in_time
 from graphmgpu.runtime.dask._graphs import all_tasks, meta_of
 from graphmgpu.runtime.dask._in_task import get_in_task
 from graphmgpu.runtime.dask._losses import require_open
+from graphmgpu.runtime.dask._pauses import unbatched
 from graphmgpu.runtime.dask._worker import drain
 from graphmgpu.runtime.device._device import is_queueing
 from graphmgpu.runtime.device._recording import running_worker
@@ -75,11 +76,12 @@ class Result(da.Array):
 
     def persist(self, **kwargs: Any) -> Any:
         require_open(self.dask)
-        if not kwargs and (get := _shortcut(self, current_client())):
-            key = (self.name, *[0] * self.ndim)  # it has one tile
-            tiles = {key: get(needed_for(all_tasks(self.dask), key), [key])[0]}
-            return type(self)(tiles, self.name, self.chunks, meta=meta_of(self))
-        return super().persist(**_with_scheduler(kwargs))
+        with unbatched(client := current_client()):
+            if not kwargs and (get := _shortcut(self, client)):
+                key = (self.name, *[0] * self.ndim)  # it has one tile
+                tiles = {key: get(needed_for(all_tasks(self.dask), key), [key])[0]}
+                return type(self)(tiles, self.name, self.chunks, meta=meta_of(self))
+            return super().persist(**_with_scheduler(kwargs))
 
     def __dask_postpersist__(self) -> tuple[Any, tuple[Any, ...]]:
         """Keep the type through `persist`."""

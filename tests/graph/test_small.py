@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 from dask.callbacks import Callback
-from distributed import get_task_stream, wait
+from distributed import Client, get_task_stream, wait
 from helpers import eventually, positive, random
 
 import graphmgpu as gm
@@ -33,6 +33,17 @@ def test_one_task(where, client, name, n, width):
     with get_task_stream(client) as stream:
         np.testing.assert_allclose(gm.to_numpy(x), theirs(a, b), atol=1e-12)
     assert len(stream.data) == 1
+
+
+@pytest.mark.only_on_workers(1)
+@pytest.mark.parametrize("finish", [gm.to_numpy, lambda x: wait(x.persist())])
+def test_a_call_ends_the_clients_pause_and_restores_its_batches(client, finish):
+    x, stream = gm.matmul(positive(100), random(100)), client.scheduler_comm
+    stream.next_deadline = end_of_pause = time.time() + 60
+    finish(x)
+    assert time.time() < end_of_pause
+    with Client(client.scheduler.address, set_as_default=False) as plain:
+        eventually(lambda: stream.interval == plain.scheduler_comm.interval)
 
 
 def test_persisting_one_skips_the_optimizer(where):
