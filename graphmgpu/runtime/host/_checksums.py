@@ -1,7 +1,7 @@
 """Checksums of host arrays, by which a change is noticed without keeping a copy."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 from dask.system import CPU_COUNT
-from xxhash import xxh3_128, xxh3_128_intdigest
+from xxhash import xxh3_128
 
 from graphmgpu.backends import _host
 from graphmgpu.backends._base import HostArray
@@ -60,23 +60,22 @@ class Checksums:
         if _host.is_in_file(view):
             _host.copy(dense := np.empty(view.shape, view.dtype.newbyteorder("=")), view)
             view = dense
-        if view.flags.c_contiguous and view.dtype.isnative:
-            return xxh3_128_intdigest(_bytes_of(view))
-        return _in_pieces(view)
+        digest = xxh3_128()  # unlike xxhash 3's one-shot functions, this releases the GIL
+        for piece in _dense_pieces(view):
+            digest.update(piece.reshape(-1).view(np.uint8).data)
+        return digest.intdigest()
 
 
-def _bytes_of(dense: HostArray) -> memoryview:
-    return dense.reshape(-1).view(np.uint8).data
-
-
-def _in_pieces(view: HostArray) -> int:
-    """The checksum of a dense copy, which is made in pieces that stay in the processor's cache."""
-    step, digest = max(1, len(view) * _PIECE_BYTES // view.nbytes), xxh3_128()
+def _dense_pieces(view: HostArray) -> Iterator[HostArray]:
+    """An array that is not dense is copied, in pieces that stay in the processor's cache."""
+    if view.flags.c_contiguous and view.dtype.isnative:
+        yield view
+        return
+    step = max(1, len(view) * _PIECE_BYTES // view.nbytes)
     buffer = np.empty_like(view[:step], view.dtype.newbyteorder("="), order="C")
     for top in range(0, len(view), step):
         np.copyto(piece := buffer[: len(view) - top], view[top : top + step])
-        digest.update(_bytes_of(piece))
-    return digest.intdigest()
+        yield piece
 
 
 @cache
