@@ -16,6 +16,9 @@ from graphmgpu.backends import _host
 from graphmgpu.backends._base import HostArray
 
 _BAND_BYTES, _PIECE_BYTES = 2**24, 2**21
+#: A thread reads about 4 GB/s, and checksums should be done before the job beside which they run.
+#: An eighth of the cores is left to that job.
+_THREADS = min(16, CPU_COUNT - CPU_COUNT // 8)
 
 
 @dataclass(frozen=True)
@@ -81,4 +84,4 @@ def _dense_pieces(view: HostArray) -> Iterator[HostArray]:
 @cache
 def _threads(process: int) -> ThreadPoolExecutor:
     """Threads do not survive a fork, so each process has its own."""
-    return ThreadPoolExecutor(min(8, CPU_COUNT), "graphmgpu-checksum")
+    return ThreadPoolExecutor(_THREADS, "graphmgpu-checksum")
