@@ -1,14 +1,19 @@
 """Another product engine serves every algorithm, and a worker keeps what it derives."""
 
 import gc
+import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import positive, random
 
 import graphmgpu as gm
+from graphmgpu.backends._cpu import CpuBackend, CpuStream
 from graphmgpu.backends._engine import Engine
+from graphmgpu.runtime.device._cache import Cache
 from graphmgpu.runtime.device._process import device
+from graphmgpu.runtime.device._queue import Lane, Queue
 
 
 class Halving(Engine):
@@ -70,3 +75,50 @@ def test_factorizations_and_solves_use_it(engine, assume):
     x = gm.solve(gm.to_device(a, tile=8), b, assume_a=assume, tile=8)
     np.testing.assert_allclose(gm.to_numpy(x), np.linalg.solve(a, b), atol=1e-12)
     assert engine.products >= 20
+
+
+class DeferringStream(CpuStream):
+    """Like a GPU's, it runs its work late: here, only once another stream follows it."""
+
+    def __init__(self):
+        self.pending = []
+
+    def record(self):
+        return SimpleNamespace(stream=self, work=[*self.pending])
+
+    def follow(self, event):
+        for work in event.work if event.stream is not self else ():
+            work()
+
+
+@pytest.fixture
+def new_queue():
+    backend, cache = CpuBackend(), Cache()
+    backend.asynchronous = True
+
+    def new():
+        lane = Lane(0, *(DeferringStream() for _ in range(5)))
+        return Queue(backend, cache, lane, None, {}, lambda _: None, (), None)
+
+    return new
+
+
+def test_an_array_that_is_not_cached_lives_until_its_kernels_have_run(new_queue):
+    queue = new_queue()
+    array = weakref.ref(queue.derived(None, "half", lambda: np.zeros(4)))
+    assert array() is not None
+    queue.release(None)
+    assert array() is None
+
+
+def test_another_stream_waits_until_a_cached_array_is_made(new_queue):
+    first, second, tile = new_queue(), new_queue(), np.ones(4)
+
+    def make():
+        half = np.zeros(4)
+        first.lane.compute.pending.append(lambda: np.divide(tile, 2, out=half))
+        return half
+
+    first.derived(tile, "half", make)
+    second.hurry()
+    assert (second.derived(tile, "half", make) == 0.5).all()

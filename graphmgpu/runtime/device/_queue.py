@@ -51,6 +51,13 @@ class Timing:
     bytes_downloaded: int
 
 
+@dataclass
+class _Derived:
+    array: Tile
+    nbytes: int
+    ready: Event | None  # follows the kernels that make it
+
+
 class Queue:
     """Queues work on a lane, and keeps alive every buffer that the work touches."""
 
@@ -110,10 +117,20 @@ class Queue:
         self._inputs.append(owner)
 
     def derived(self, origin: object, kind: Hashable, make: Callable[[], Tile]) -> Tile:
-        """An array that is derived from `origin`, from the device's cache if it is there."""
-        array = self._cache.derived(origin, kind, make)
-        self.will_read(array, self._compute)
-        return array
+        """An array that is derived from `origin`, from the device's cache if it is there. With no
+        origin, it is made anew. Either way it lives until this queue's kernels have run.
+        """
+
+        def made() -> _Derived:
+            array = make()
+            on_device = self.backend.asynchronous and self.backend.allocation(array) is not None
+            return _Derived(array, array.nbytes, self._compute.record() if on_device else None)
+
+        found = made() if origin is None else self._cache.derived(origin, kind, made)
+        if found.ready:
+            self._compute.follow(found.ready)  # another stream may still be making it
+            self.keep(found.array)
+        return found.array
 
     def will_read(self, array: Tile, stream: Stream | None = None) -> None:
         """Order a stream, or the next kernel, after the queue that is still making `array`."""

@@ -143,8 +143,6 @@ class Accumulator:
 
     def _operand(self, array: Tile, view: BlockView, side: Hashable) -> ProductOperand:
         def derived(kind: Hashable, make: Callable[[], Tile]) -> Tile:
-            if view.origin is None:
-                return make()
             return self.queue.derived(view.origin, (*view.place, side, kind), make)
 
         return ProductOperand(array, derived)
@@ -168,8 +166,8 @@ class Accumulator:
         size, flops = panel.shape[1], self.queue.emulation
         with self.queue.computing() as compute:
             flops.update(self._engine.solve(compute, panel[:size], rest[:size], True, True))
-            operands = ProductOperand(panel[size:]), ProductOperand(rest[:size])
-            flops.update(self._engine.multiply(compute, Product(-1, *operands, 1, rest[size:])))
+            a, b = (self._operand(x, BlockView.of(x), None) for x in (panel[size:], rest[:size]))
+            flops.update(self._engine.multiply(compute, Product(-1, a, b, 1, rest[size:])))
 
     def factor(self, first_row: int) -> None:
         """buffer = U with U^H U = buffer. The whole factorization is waiting for it."""
