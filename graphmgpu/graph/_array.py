@@ -26,6 +26,8 @@ _COMBINING = {
     *(np.dot, np.tensordot, np.einsum, np.cov, np.corrcoef),
 }
 
+_LOGICAL = {np.logical_and, np.logical_or, np.logical_xor, np.logical_not}
+
 
 class Array(Result):
     """The dask array that every operation returns. Make one from any array with `asarray`.
@@ -52,6 +54,8 @@ class Array(Result):
 
     def __array_ufunc__(self, numpy_ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
         ufunc = numpy_ufunc
+        if ufunc in _LOGICAL and method in ("__call__", "outer"):  # CuPy's take no complex numbers
+            inputs = tuple(np.not_equal(x, 0) if np.iscomplexobj(x) else x for x in inputs)
         if method == "__call__" and (ours := _ufunc(ufunc, inputs, options)) is not NotImplemented:
             return ours
         return kept(super().__array_ufunc__(ufunc, method, *together(inputs), **options))

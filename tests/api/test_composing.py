@@ -80,6 +80,41 @@ def test_any_second_operand(where, function, dtype, other_dtype, shape, form, sw
     assert_matches(result, function(*(a, b)[order]), where.cuda)
 
 
+TRUTHS = np.array([[0, 1j, 2], [np.nan, 0, 1e-60j]])
+
+
+@pytest.mark.parametrize("other", [TRUTHS[::-1], np.stack([TRUTHS.real] * 2), [0, 0, 1j], 1j, 0])
+def test_a_complex_number_is_true_unless_it_is_zero(where, other):
+    x = held(TRUTHS, 2)
+    assert_matches(np.logical_not(x), np.logical_not(TRUTHS), where.cuda)
+    for ufunc in np.logical_and, np.logical_or, np.logical_xor:
+        assert_matches(ufunc(x, other), ufunc(TRUTHS, other), where.cuda)
+
+
+UFUNCS = {each.__name__: each for each in vars(np).values() if isinstance(each, np.ufunc)}
+UFUNCS = {name: each for name, each in UFUNCS.items() if not each.signature}
+
+
+# isnat is for dates, and CuPy has no spacing.
+@pytest.mark.parametrize("name", sorted(UFUNCS.keys() - {"isnat", "spacing"}))
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_every_ufunc_agrees_with_numpy(name):
+    ufunc, compared = UFUNCS[name], 0
+    whole = np.array([[[-3, 2, 5], [7, -6, 4]], [[2, 2, 3], [1, 4, 3]]], "int16")
+    for values in whole, (whole / 4.5).astype("float32"), whole / 4.5 + 0.3j * whole[::-1]:
+        operands = values[: ufunc.nin]
+        try:
+            expected = ufunc(*operands)
+        except TypeError:
+            continue
+        results = ufunc(*map(held, operands))
+        pairs = zip(results, expected, strict=True) if ufunc.nout > 1 else [(results, expected)]
+        for result, each in pairs:
+            np.testing.assert_allclose(np.asarray(result), each, rtol=1e-5, strict=True)
+            compared += 1
+    assert compared
+
+
 def test_python_numbers_take_the_arrays_precision():
     x = gm.asarray(np.ones(3, "int8"))
     assert [(x + 1).dtype, (x.astype("f4") * 0.1).dtype, (x / 2).dtype] == ["int8", "f4", "f8"]
