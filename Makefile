@@ -12,7 +12,7 @@ INSTALLED := $(VENV)/installed-$(or $(GPU),cpu)
 CUDA12 := $(VENV)/cuda12
 INSTALL ?= $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install demo test test-gpu test-on-gpu test-on-host kernels faults chains loops upstream memcheck lint docs benchmark
+.PHONY: install demo test test-gpu test-on-gpu test-on-host kernels faults chains loops upstream races memcheck lint docs benchmark
 
 demo: $(INSTALLED)
 	@$(VENV)/bin/graphmgpu demo
@@ -59,6 +59,10 @@ loops: $(INSTALLED)
 
 upstream: $(INSTALLED)
 	$(VENV)/bin/python tests/upstream.py $(ARGS)
+
+races: $(INSTALLED)
+	$(VENV)/bin/python -m pytest --require-gpu -n 5 -o usefixtures=delayed_streams -k nocluster \
+	  tests/algorithms tests/api $(ARGS)
 
 memcheck: $(INSTALLED)
 	compute-sanitizer --tool memcheck --error-exitcode 1 $(VENV)/bin/python -m pytest --no-pool \

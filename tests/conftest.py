@@ -1,9 +1,10 @@
 import gc
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from random import Random
 
 import cloudpickle
 import dask
@@ -14,6 +15,7 @@ from distributed.utils import get_mp_context
 from hypothesis import HealthCheck, settings
 
 from graphmgpu.backends._discovery import usable_gpu
+from graphmgpu.runtime.device._queue import Queue
 
 settings.register_profile(
     "seeded",
@@ -135,6 +137,35 @@ def client(where):
 def arithmetic(request):
     with dask.config.set({"graphmgpu.arithmetic": request.param}):
         yield request.param
+
+
+SPIN = """
+extern "C" __global__ void spin(long long cycles) {
+  for (const long long start = clock64(); clock64() - start < cycles;) __nanosleep(500);
+}
+"""
+
+
+@pytest.fixture
+def delayed_streams(monkeypatch):
+    """Holds up this process's GPU streams at random, by up to about 5 ms. A result is then wrong
+    if one stream fails to wait for another, or if a buffer is freed too early.
+    """
+    if not HAS_GPU:
+        return
+    import cupy
+
+    spin, rng, timed = cupy.RawKernel(SPIN, "spin"), Random(0), Queue._timed
+
+    @contextmanager
+    def delayed(*arguments):
+        with timed(*arguments) as stream:
+            if hasattr(stream, "_raw") and rng.random() < 0.15:
+                cycles = cupy.int64(rng.choice([2e5, 2e6, 1e7]))
+                spin((1,), (1,), (cycles,), stream=stream._raw)
+            yield stream
+
+    monkeypatch.setattr(Queue, "_timed", delayed)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -39,7 +39,7 @@ class Halving(Engine):
 
 
 @pytest.fixture
-def engine(monkeypatch, where):
+def engine(monkeypatch, where, delayed_streams):
     if where.client:
         pytest.skip("replaces the engine of this process")
     engine = Halving()
