@@ -43,7 +43,8 @@ def triangle(n, dtype="float64", seed=0):
 
 def positive(n, dtype="float64", seed=0):
     a = triangle(n, dtype, seed)
-    return (a @ a.conj().T).astype(dtype)
+    product = a @ a.conj().T  # rounding leaves its diagonal slightly complex
+    return ((product + product.conj().T) / 2).astype(dtype)
 
 
 def _ones(a):

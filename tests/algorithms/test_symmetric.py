@@ -4,8 +4,8 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from helpers import FLOATS, assert_matches, extents, forms, hosted, random, seeds, tiles
-from hypothesis import given
+from helpers import FLOATS, Form, assert_matches, extents, forms, hosted, random, seeds, tiles
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import graphmgpu as gm
@@ -23,10 +23,14 @@ dtypes = st.sampled_from([*FLOATS, "float16", "int8", "int64", "bool"])
 
 @pytest.mark.only_on_workers(1, 3)
 @given(extents, extents, dtypes, st.sampled_from([*PRODUCTS]), forms, tiles, seeds)
+@example(23, 16, "bool", "a.H @ a", Form("device", 0), 64, 0)
 def test_the_values(where, m, n, dtype, product, form, tile, seed):
     a, sides = random((m, n), dtype, seed), PRODUCTS[product]
-    result = gm.matmul(*sides(form.of(a)), tile=tile)
-    assert_matches(result, np.matmul(*sides(a)), where.cuda and form.kind == "device")
+    operands = sides(form.of(a))
+    # dask's `conj` turns booleans into int8, and NumPy's method does not.
+    same = (x.astype(y.dtype) for x, y in zip(sides(a), operands, strict=True))
+    result = gm.matmul(*operands, tile=tile)
+    assert_matches(result, np.matmul(*same), where.cuda and form.kind == "device")
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
