@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 
 from graphmgpu.graph._elementwise import elementwise
-from graphmgpu.graph._mixing import is_plain, is_resident, on_host, together
+from graphmgpu.graph._mixing import is_plain, is_resident, broadcastable, on_host, together
 from graphmgpu.graph._operand import Chunked
 from graphmgpu.graph._result import Result
 from graphmgpu.program._operand import Operand
@@ -55,6 +55,7 @@ class Array(Result):
     def __array_ufunc__(self, numpy_ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
         ufunc = numpy_ufunc
         if ufunc in _LOGICAL and method in ("__call__", "outer"):  # CuPy's take no complex numbers
+            inputs = broadcastable(inputs)
             inputs = tuple(np.not_equal(x, 0) if np.iscomplexobj(x) else x for x in inputs)
         if method == "__call__" and (ours := _ufunc(ufunc, inputs, options)) is not NotImplemented:
             return ours
@@ -66,8 +67,9 @@ class Array(Result):
             if ours is not NotImplemented:
                 return ours
         if function in _COMBINING:
-            arguments, values = together((arguments, (*options.values(),)))
-            options = dict(zip(options, values, strict=True))
+            names = [name for name in options if name != "out"]  # dask must get that very array
+            arguments, values = together((arguments, [options[name] for name in names]))
+            options = options | dict(zip(names, values, strict=True))
         return kept(super().__array_function__(function, types, arguments, options))
 
     def __setitem__(self, key: Any, value: Any) -> None:

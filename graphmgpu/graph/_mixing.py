@@ -50,6 +50,18 @@ def _leaves(value: object) -> Iterator[object]:
         yield value
 
 
+def broadcastable(x: Any) -> Any:
+    """Nested arguments, in which every axis of length 1 has one chunk. If it also has empty ones,
+    as a mask can leave them, dask's elementwise functions repeat its entries once for each.
+    """
+    if type(x) in (tuple, list):
+        return type(x)(map(broadcastable, x))
+    chunks = x.chunks if isinstance(x, da.Array) else ()
+    axes = {axis: -1 for axis, sizes in enumerate(chunks) if len(sizes) > 1 and sum(sizes) == 1}
+    return x.rechunk(axes) if axes else x
+
+
 def together(arguments: Any) -> Any:
     """Nested arguments, with all their arrays on the devices if any of them is."""
+    arguments = broadcastable(arguments)
     return _on_device(arguments) if any(map(is_resident, _leaves(arguments))) else arguments

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import graphmgpu as gm
 from graphmgpu.backends._base import is_cupy
+from graphmgpu.graph._mixing import on_host
 from graphmgpu.runtime.dask._graphs import array_behind
 
 A, V = positive(12), random(12)
@@ -113,6 +114,36 @@ def test_every_ufunc_agrees_with_numpy(name):
             np.testing.assert_allclose(np.asarray(result), each, rtol=1e-5, strict=True)
             compared += 1
     assert compared
+
+
+ELEMENTWISE = {
+    "operator": lambda x: x + 1,
+    "ufunc": np.exp,
+    "sum": lambda x: (x * 2).sum(),
+    "where": lambda x: np.where(x.real > 0, x, 0),
+    "logical": lambda x: np.logical_or(x, 0),
+    "conj": lambda x: x.conj(),
+    "round": lambda x: x.round(1),
+    "abs": abs,
+    "isreal": np.isreal,
+}
+
+
+@pytest.mark.parametrize("place", [held, gm.asarray])
+@pytest.mark.parametrize("program", ELEMENTWISE)
+def test_a_mask_that_leaves_one_entry(place, program):
+    a = V + 1j
+    x, kept = place(da.from_array(a, 5)), np.arange(12) == 7
+    one = x[place(da.from_array(kept, 5))].compute_chunk_sizes()
+    assert one.chunks == ((0, 1, 0),)
+    got = on_host(ELEMENTWISE[program](one)).compute()
+    np.testing.assert_allclose(got, ELEMENTWISE[program](a[kept]), strict=True)
+
+
+def test_out_receives_a_result_from_the_other_side(where):
+    out = gm.asarray(0 * A)
+    np.clip(held(A), 1, 2, out=out)
+    np.testing.assert_array_equal(out, A.clip(1, 2))
 
 
 def test_python_numbers_take_the_arrays_precision():
