@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 
 from graphmgpu.graph._elementwise import elementwise
-from graphmgpu.graph._mixing import is_plain, is_resident, broadcastable, on_host, together
+from graphmgpu.graph._mixing import broadcastable, is_plain, is_resident, on_host, together
 from graphmgpu.graph._operand import Chunked
 from graphmgpu.graph._result import Result
 from graphmgpu.program._operand import Operand
@@ -83,7 +83,10 @@ class Array(Result):
         if not is_resident(self):  # NumPy takes no CuPy array for an index
             indices = key if isinstance(key, tuple) else (key,)
             key = tuple(on_host(each) if is_resident(each) else each for each in indices)
-        return kept(super().__getitem__(key))
+        x = super().__getitem__(key)
+        if is_resident(self) and not is_resident(x):  # dask loses the meta if the key is a mask
+            return Array(x.dask, x.name, x.chunks, meta=device_meta(x.ndim, x.dtype))
+        return kept(x)
 
     def __pow__(self, other: Any) -> Any:
         if type(other) is int and other == 2:  # as in NumPy

@@ -17,8 +17,10 @@ from hypothesis import strategies as st
 
 import graphmgpu as gm
 from graphmgpu.backends._base import is_cupy
-from graphmgpu.graph._mixing import on_host
+from graphmgpu.graph._mixing import is_resident
 from graphmgpu.runtime.dask._graphs import array_behind
+from graphmgpu.runtime.device._meta import device_meta
+from graphmgpu.runtime.tasks._copies import to_host
 
 A, V = positive(12), random(12)
 
@@ -136,8 +138,21 @@ def test_a_mask_that_leaves_one_entry(place, program):
     x, kept = place(da.from_array(a, 5)), np.arange(12) == 7
     one = x[place(da.from_array(kept, 5))].compute_chunk_sizes()
     assert one.chunks == ((0, 1, 0),)
-    got = on_host(ELEMENTWISE[program](one)).compute()
+    got = to_host(ELEMENTWISE[program](one).compute())  # with the shape that its tiles have
     np.testing.assert_allclose(got, ELEMENTWISE[program](a[kept]), strict=True)
+
+
+@pytest.mark.parametrize("mask", [A > 0, V > 0])
+def test_what_a_mask_selects_is_declared_to_be_on_the_devices(mask):
+    x = da.from_array(A, 5)
+    x = gm.Array(x.dask, x.name, x.chunks, meta=device_meta(2, x.dtype))
+    assert is_resident(x[da.from_array(mask, 5)])
+
+
+def test_what_a_mask_selects_mixes_with_host_arrays(where):
+    x = held(A)
+    selected = x[x > 0].compute_chunk_sizes()
+    assert_matches(selected + A[A > 0], 2 * A[A > 0], where.cuda)
 
 
 def test_out_receives_a_result_from_the_other_side(where):
