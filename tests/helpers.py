@@ -86,6 +86,10 @@ OPERATIONS = {
 }
 
 
+def held(x, tile=5):
+    return gm.to_device(x, tile=tile).persist()
+
+
 def hosted(values):
     array = gm.host_empty(values.shape, values.dtype)
     array[...] = values
