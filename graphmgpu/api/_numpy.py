@@ -30,7 +30,10 @@ def _in_place_of(*functions: Function) -> Callable[[Function], Function]:
         @wraps(ours)
         def checked(*arguments: Any, **options: Any) -> Any:
             if options.pop("out", None) is not None:
-                return NotImplemented
+                raise TypeError(
+                    f"{functions[0].__name__} of a graphmgpu array is lazy and takes no out; "
+                    "call gm.to_numpy(result, out=...) on what it returns"
+                )
             arrays = (
                 x for x in (*arguments, *options.values()) if isinstance(x, np.ndarray | da.Array)
             )

@@ -4,6 +4,7 @@ import gc
 import operator
 import pickle
 import weakref
+from functools import partial
 
 import dask
 import dask.array as da
@@ -55,6 +56,13 @@ def test_numpys_functions_run_our_operations(where, function, operation):
     assert type(result) is gm.Array
     assert operation in operations_in(result)
     assert_matches(result, np.asarray(function(A)), where.cuda)
+
+
+@pytest.mark.parametrize("product", [np.dot, np.matmul, partial(np.einsum, "ij,jk")])
+@pytest.mark.parametrize("kind", [np.array, gm.asarray])
+def test_a_product_refuses_out(product, kind):
+    with pytest.raises(TypeError, match="takes no out"):
+        product(gm.asarray(A), A, out=kind(0 * A))
 
 
 def test_numpys_errors():
