@@ -9,11 +9,11 @@ import dask.array as da
 import numpy as np
 
 from graphmgpu.graph._elementwise import elementwise
-from graphmgpu.graph._mixing import broadcastable, is_plain, is_resident, on_host, together
+from graphmgpu.graph._mixing import is_plain, is_resident, on_host, together, without_empty_chunks
 from graphmgpu.graph._operand import Chunked
 from graphmgpu.graph._result import Result
 from graphmgpu.program._operand import Operand
-from graphmgpu.runtime.dask._graphs import meta_of
+from graphmgpu.runtime.dask._graphs import meta_of, replace
 from graphmgpu.runtime.device._meta import device_meta
 
 #: The operation of ours for a NumPy function. It returns NotImplemented for what it leaves to dask.
@@ -55,7 +55,7 @@ class Array(Result):
     def __array_ufunc__(self, numpy_ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
         ufunc = numpy_ufunc
         if ufunc in _LOGICAL and method in ("__call__", "outer"):  # CuPy's take no complex numbers
-            inputs = broadcastable(inputs)
+            inputs = without_empty_chunks(inputs)
             inputs = tuple(np.not_equal(x, 0) if np.iscomplexobj(x) else x for x in inputs)
         if method == "__call__" and (ours := _ufunc(ufunc, inputs, options)) is not NotImplemented:
             return ours
@@ -70,6 +70,7 @@ class Array(Result):
             names = [name for name in options if name != "out"]  # dask must get that very array
             arguments, values = together((arguments, [options[name] for name in names]))
             options = options | dict(zip(names, values, strict=True))
+        arguments = without_empty_chunks(arguments)
         return kept(super().__array_function__(function, types, arguments, options))
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -77,7 +78,8 @@ class Array(Result):
             _, value = together((self, value))
         elif is_resident(value):
             value = on_host(value)
-        super().__setitem__(key, value)
+        replace(self, without_empty_chunks(self))
+        super().__setitem__(*without_empty_chunks((key, value)))
 
     def __getitem__(self, key: Any) -> Any:
         if not is_resident(self):  # NumPy takes no CuPy array for an index
@@ -150,7 +152,8 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
 def _keeping(inherited: Callable[..., Any], mixes: bool = False) -> Callable[..., Any]:
     @wraps(inherited)
     def method(*arguments: Any, **options: Any) -> Any:
-        return kept(inherited(*(together(arguments) if mixes else arguments), **options))
+        prepare = together if mixes else without_empty_chunks
+        return kept(inherited(*prepare(arguments), **options))
 
     return method
 

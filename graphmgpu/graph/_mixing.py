@@ -50,18 +50,22 @@ def _leaves(value: object) -> Iterator[object]:
         yield value
 
 
-def broadcastable(x: Any) -> Any:
-    """Nested arguments, in which every axis of length 1 has one chunk. If it also has empty ones,
-    as a mask can leave them, dask's elementwise functions repeat its entries once for each.
+def without_empty_chunks(x: Any) -> Any:
+    """Nested arguments, whose arrays have lost the empty chunks that a mask can leave. With those,
+    some of dask's functions fail, and some are wrong on an axis of length 1.
     """
     if type(x) in (tuple, list):
-        return type(x)(map(broadcastable, x))
+        return type(x)(map(without_empty_chunks, x))
     chunks = x.chunks if isinstance(x, da.Array) else ()
-    axes = {axis: -1 for axis, sizes in enumerate(chunks) if len(sizes) > 1 and sum(sizes) == 1}
-    return x.rechunk(axes) if axes else x
+    axes = {
+        axis: tuple(filter(None, sizes))
+        for axis, sizes in enumerate(chunks)
+        if 0 in sizes and sum(sizes) > 0
+    }
+    return da.rechunk(x, axes) if axes else x
 
 
 def together(arguments: Any) -> Any:
     """Nested arguments, with all their arrays on the devices if any of them is."""
-    arguments = broadcastable(arguments)
+    arguments = without_empty_chunks(arguments)
     return _on_device(arguments) if any(map(is_resident, _leaves(arguments))) else arguments

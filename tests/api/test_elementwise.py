@@ -96,7 +96,12 @@ def test_every_ufunc_agrees_with_numpy(name):
     assert compared
 
 
-ELEMENTWISE = {
+def assigned(x):
+    x[x.real > -9] = 3
+    return x
+
+
+AFTER_A_MASK = {
     "operator": lambda x: x + 1,
     "ufunc": np.exp,
     "sum": lambda x: (x * 2).sum(),
@@ -106,18 +111,23 @@ ELEMENTWISE = {
     "round": lambda x: x.round(1),
     "abs": abs,
     "isreal": np.isreal,
+    "angle": np.angle,
+    "std": lambda x: x.real.std(),
+    "cumsum": lambda x: x.cumsum(0),
+    "argmax": lambda x: x.real.argmax(0),
+    "assigned": assigned,
 }
 
 
 @pytest.mark.parametrize("place", [held, gm.asarray])
-@pytest.mark.parametrize("program", ELEMENTWISE)
+@pytest.mark.parametrize("program", AFTER_A_MASK)
 def test_a_mask_that_leaves_one_entry(place, program):
     a = V + 1j
     x, kept = place(da.from_array(a, 5)), np.arange(12) == 7
     one = x[place(da.from_array(kept, 5))].compute_chunk_sizes()
     assert one.chunks == ((0, 1, 0),)
-    got = on_host(ELEMENTWISE[program](one).compute())  # with the shape that its tiles have
-    np.testing.assert_allclose(got, ELEMENTWISE[program](a[kept]), strict=True)
+    got = on_host(AFTER_A_MASK[program](one).compute())  # with the shape that its tiles have
+    np.testing.assert_allclose(got, AFTER_A_MASK[program](a[kept]), strict=True)
 
 
 @pytest.mark.parametrize("mask", [A > 0, V > 0])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 from dask._task_spec import DataNode, List, Task, TaskRef, convert_legacy_graph
-from dask.array.core import slices_from_chunks
+from dask.array.core import handle_out, slices_from_chunks
 from dask.array.einsumfuncs import parse_einsum_input
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph as Graph
@@ -131,6 +131,12 @@ def optimized(graph: Graph, keys: list[Key]) -> Mapping[Key, Any]:
 def meta_of(x: da.Array) -> Any:
     """An empty array of the same kind as x's chunks."""
     return x._meta
+
+
+def replace(x: da.Array, by: da.Array) -> None:
+    """Give an array the graph and the chunks of another, in place."""
+    if by is not x:
+        handle_out(x, by)
 
 
 class Unwrapped(NamedTuple):
