@@ -8,8 +8,16 @@ import dask
 import dask.array as da
 import numpy as np
 
+from graphmgpu.graph._arguments import prepared
 from graphmgpu.graph._elementwise import elementwise
-from graphmgpu.graph._mixing import is_plain, is_resident, on_host, together, without_empty_chunks
+from graphmgpu.graph._mixing import (
+    is_plain,
+    is_resident,
+    on_device,
+    on_host,
+    together,
+    without_empty_chunks,
+)
 from graphmgpu.graph._operand import Chunked
 from graphmgpu.graph._result import Result
 from graphmgpu.program._operand import Operand
@@ -18,13 +26,6 @@ from graphmgpu.runtime.device._meta import device_meta
 
 #: The operation of ours for a NumPy function. It returns NotImplemented for what it leaves to dask.
 OURS: dict[Callable[..., Any], Callable[..., Any]] = {}
-
-#: Functions whose arrays are all data, and none an index, so that all must be on one side.
-_COMBINING = {
-    *(np.where, np.clip, np.isclose, np.allclose, np.average, np.outer, np.vdot, np.select),
-    *(np.concatenate, np.stack, np.hstack, np.vstack, np.dstack, np.block, np.append),
-    *(np.dot, np.tensordot, np.einsum, np.cov, np.corrcoef),
-}
 
 _LOGICAL = {np.logical_and, np.logical_or, np.logical_xor, np.logical_not}
 
@@ -66,12 +67,8 @@ class Array(Result):
             ours = OURS[function](*arguments, **options)
             if ours is not NotImplemented:
                 return ours
-        if function in _COMBINING:
-            names = [name for name in options if name != "out"]  # dask must get that very array
-            arguments, values = together((arguments, [options[name] for name in names]))
-            options = options | dict(zip(names, values, strict=True))
-        arguments = without_empty_chunks(arguments)
-        return kept(super().__array_function__(function, types, arguments, options))
+        call = prepared(function, arguments, options)
+        return kept(super().__array_function__(function, types, *call), is_resident(self))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if is_resident(self) and is_plain(value):
@@ -85,10 +82,7 @@ class Array(Result):
         if not is_resident(self):  # NumPy takes no CuPy array for an index
             indices = key if isinstance(key, tuple) else (key,)
             key = tuple(on_host(each) if is_resident(each) else each for each in indices)
-        x = super().__getitem__(key)
-        if is_resident(self) and not is_resident(x):  # dask loses the meta if the key is a mask
-            return Array(x.dask, x.name, x.chunks, meta=device_meta(x.ndim, x.dtype))
-        return kept(x)
+        return kept(super().__getitem__(key), is_resident(self))
 
     def __pow__(self, other: Any) -> Any:
         if type(other) is int and other == 2:  # as in NumPy
@@ -131,11 +125,19 @@ def _ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], options: dict[str, Any]) ->
     return NotImplemented if result is None else as_array(result)
 
 
-def kept(value: Any) -> Any:
-    """What dask has returned, with its arrays of NumPy or CuPy tiles as `Array`."""
+def kept(value: Any, resident: bool = False) -> Any:
+    """What dask has returned, with its arrays of NumPy or CuPy tiles as `Array`.
+
+    If it comes from a `resident` array, it is put on the devices. dask declares NumPy tiles for
+    some such results, as for a median or a mask, whichever kind they really have.
+    """
+    if type(value) in (tuple, list):
+        return type(value)(kept(each, resident) for each in value)
+    if resident and isinstance(value, da.Array):
+        value = on_device(value)
     if type(value) is da.Array and is_plain(meta_of(value), any_dtype=True):
         return Array(value.dask, value.name, value.chunks, meta=meta_of(value))
-    return type(value)(map(kept, value)) if type(value) in (tuple, list) else value
+    return value
 
 
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
@@ -149,11 +151,13 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
     return method
 
 
-def _keeping(inherited: Callable[..., Any], mixes: bool = False) -> Callable[..., Any]:
+def _keeping(inherited: Callable[..., Any]) -> Callable[..., Any]:
+    function = getattr(np, inherited.__name__, None)
+
     @wraps(inherited)
-    def method(*arguments: Any, **options: Any) -> Any:
-        prepare = together if mixes else without_empty_chunks
-        return kept(inherited(*prepare(arguments), **options))
+    def method(self: Array, *others: Any, **options: Any) -> Any:
+        arguments, options = prepared(function, (self, *others), options)
+        return kept(inherited(*arguments, **options), is_resident(self))
 
     return method
 
@@ -169,16 +173,16 @@ _OTHER_OPERATORS = {
     **{"gt": np.greater, "ge": np.greater_equal},
     **{"neg": np.negative, "abs": np.absolute, "invert": np.invert},
 }
-_METHODS = """all any argmax argmin astype conj copy __deepcopy__ cumprod cumsum flatten max mean
-min moment nonzero prod ravel rechunk repeat reshape round squeeze std sum swapaxes topk trace
+_METHODS = """all any argmax argmin astype clip conj copy __deepcopy__ cumprod cumsum flatten max
+mean min moment nonzero prod ravel rechunk repeat reshape round squeeze std sum swapaxes topk trace
 transpose var view""".split()  # noqa: SIM905
 
 for _name, _function in (_ARITHMETIC | _OTHER_OPERATORS).items():
     setattr(Array, f"__{_name}__", _operator(_name, _function))
 for _name, _function in (_ARITHMETIC | {"pow": np.power}).items():
     setattr(Array, f"__r{_name}__", _operator(_name, _function, reflected=True))
-for _name in *_METHODS, "clip":
-    setattr(Array, _name, _keeping(getattr(da.Array, _name), mixes=_name == "clip"))
+for _name in _METHODS:
+    setattr(Array, _name, _keeping(getattr(da.Array, _name)))
 for _name in "real", "imag":
     setattr(Array, _name, property(_keeping(getattr(da.Array, _name).fget)))
 

@@ -32,9 +32,9 @@ def on_host(x: Any) -> Any:
     return x.map_blocks(to_host, meta=np.empty((0,) * x.ndim, x.dtype))
 
 
-def _on_device(x: Any) -> Any:
+def on_device(x: Any) -> Any:
     if type(x) in (tuple, list):
-        return type(x)(map(_on_device, x))
+        return type(x)(map(on_device, x))
     if not is_plain(x) or (isinstance(x, da.Array) and is_resident(x)):
         return x
     if not isinstance(x, da.Array):  # a CuPy array in a graph would give the scheduler a context
@@ -68,4 +68,4 @@ def without_empty_chunks(x: Any) -> Any:
 def together(arguments: Any) -> Any:
     """Nested arguments, with all their arrays on the devices if any of them is."""
     arguments = without_empty_chunks(arguments)
-    return _on_device(arguments) if any(map(is_resident, _leaves(arguments))) else arguments
+    return on_device(arguments) if any(map(is_resident, _leaves(arguments))) else arguments

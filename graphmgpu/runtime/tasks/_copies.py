@@ -56,6 +56,8 @@ def to_host(tile: Tile) -> Tile:
 
 
 def from_host(tile: Tile) -> Tile:
+    if is_cupy(tile):
+        return tile
     tile = np.asarray(tile, tile.dtype.newbyteorder("="))
     return device(needs_cuda=True).copy_engine.receive(tile)
 
