@@ -22,18 +22,18 @@ install: $(INSTALLED)
 test: $(INSTALLED)
 	$(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
-# Tests that fill the GPU run alone. BLAS's waiting threads would take each other's cores.
+# Tests that need the whole GPU run alone. BLAS's waiting threads would take each other's cores.
 test-gpu: export OPENBLAS_NUM_THREADS ?= 2
 test-gpu: export OPENBLAS_THREAD_TIMEOUT ?= 4
 # Workers ask CUDA for 32 queues. With its usual 8, they start in a quarter of the time.
 test-gpu: export CUDA_DEVICE_MAX_CONNECTIONS ?= 8
 test-gpu: $(INSTALLED)
 	$(MAKE) --jobs 2 --keep-going --output-sync test-on-gpu test-on-host
-	$(VENV)/bin/python -m pytest --require-gpu -m fills_gpu
+	$(VENV)/bin/python -m pytest --require-gpu -m whole_gpu
 
 # Six processes side by side fail to make their CUDA contexts.
 test-on-gpu:
-	$(VENV)/bin/python -m pytest --require-gpu -n 5 --dist worksteal -m "not fills_gpu and not host" \
+	$(VENV)/bin/python -m pytest --require-gpu -n 5 --dist worksteal -m "not whole_gpu and not host" \
 	  -k "gpu or not cpu" $(ARGS)
 
 test-on-host:

@@ -66,7 +66,7 @@ def pytest_sessionstart(session):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU, CuPy and dask-cuda")
-    if item.get_closest_marker("fills_gpu") and "PYTEST_XDIST_WORKER" in os.environ:
+    if item.get_closest_marker("whole_gpu") and "PYTEST_XDIST_WORKER" in os.environ:
         pytest.skip("needs the GPU to itself, as in make test-gpu")
     _shared.switch_to(_params(item).get("cluster_kind"))
 

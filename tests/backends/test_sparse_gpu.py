@@ -58,6 +58,7 @@ def test_cupy_matrices_are_checked_and_left_alone(cp, index):
         gm.LocalTriangularSolver(a, lower=True)
 
 
+@pytest.mark.whole_gpu
 def test_a_solve_allocates_nothing_outside_the_pool(cp):
     solver, b = gm.LocalTriangularSolver(grid(300)), cp.ones(90_000)
     solver.solve(b)

@@ -149,7 +149,7 @@ input()
 
 
 @pytest.mark.gpu
-@pytest.mark.fills_gpu
+@pytest.mark.whole_gpu
 def test_beside_a_program_that_holds_most_of_the_gpu():
     with Program(sys.executable, "-c", HOLDING, 0.7) as other:
         other.expect("held")
@@ -161,7 +161,7 @@ def test_beside_a_program_that_holds_most_of_the_gpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.fills_gpu
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("memory", ["90%", "1 GiB"])
 @pytest.mark.filterwarnings("ignore:.*jobs may fail")
 def test_beside_a_program_that_holds_all_of_it(memory):
