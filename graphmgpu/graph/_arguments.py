@@ -16,8 +16,12 @@ _COMBINING = {
     *(np.dot, np.tensordot, np.einsum, np.cov, np.corrcoef),
 }
 
-#: In these, dask combines the tiles with NumPy arrays of its own, which CuPy refuses.
-_ON_HOST = {np.nonzero, np.flatnonzero, np.argwhere, np.isin, np.insert}
+#: dask's versions of these fail on CuPy tiles, most because they add NumPy arrays of their own.
+_ON_HOST = {
+    *(np.nonzero, np.flatnonzero, np.argwhere, np.isin, np.union1d, np.insert, np.ediff1d),
+    *(np.choose, np.unravel_index, np.histogram2d, np.histogramdd),
+    *(np.nanquantile, np.nanpercentile),
+}
 
 #: Of equal entries, dask finds the one in the first chunk, and NumPy the one in the first row.
 _FINDING = {np.argmax, np.argmin, np.nanargmax, np.nanargmin}
@@ -32,12 +36,12 @@ def _in_whole_rows(a: Any, axis: int | None = None, *others: Any, **options: Any
 def prepared(function: object, arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:
     """The arguments and options for dask's version of a NumPy function."""
     arguments = without_empty_chunks(arguments)
-    names = [name for name in options if name != "out"]  # dask must get that very array
-    values = [options[name] for name in names]
     if function in _FINDING:
         return _in_whole_rows(*arguments, **options)
+    names = [name for name in options if name != "out"]  # dask must get that very array
+    values = [options[name] for name in names]
     if function in _ON_HOST or (function is np.where and len(arguments) == 1):
-        arguments, values = tuple(map(on_host, arguments)), list(map(on_host, values))
+        arguments, values = on_host((arguments, values))
     elif function in _COMBINING:
         arguments, values = together((arguments, values))
     return arguments, options | dict(zip(names, values, strict=True))

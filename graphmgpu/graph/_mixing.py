@@ -27,6 +27,8 @@ def is_resident(x: object) -> bool:
 
 
 def on_host(x: Any) -> Any:
+    if type(x) in (tuple, list):
+        return type(x)(map(on_host, x))
     if not (isinstance(x, da.Array) and is_resident(x)):
         return x.get() if is_cupy(x) else x
     return x.map_blocks(to_host, meta=np.empty((0,) * x.ndim, x.dtype))
