@@ -27,6 +27,8 @@ from graphmgpu.cluster._cluster import Cluster
 from graphmgpu.cluster._settings import ConfigError
 from graphmgpu.graph._array import Array
 
+__version__ = "0.1.0"  # the build reads it from this line
+
 __all__ = [
     "Array",
     "Cluster",

@@ -5,7 +5,8 @@ import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Self
+from html import escape
+from typing import Any, Self
 
 import dask
 from distributed import Client
@@ -45,6 +46,8 @@ class Cluster:
         ``ssh`` or ``slurm`` the workers are on other hosts. By default every visible GPU of this
         host gets a worker, on loopback; where there is none, CPU workers run the same graphs and a
         warning says so.
+    **settings
+        The same keys as keywords, such as ``workers=2``. Each replaces that key of `config`.
 
     Attributes
     ----------
@@ -63,25 +66,27 @@ class Cluster:
 
     Examples
     --------
-    >>> with gm.Cluster({"backend": "cpu", "workers": 1}) as cluster:
+    >>> with gm.Cluster(backend="cpu", workers=1) as cluster:
     ...     print(cluster, gm.to_numpy(gm.matmul([1.0, 2.0], [3.0, 4.0])))
     1 worker on the CPU 11.0
     """
 
-    def __init__(self, config: Config = None) -> None:
-        source = config if isinstance(config, LoadedSettings) else read(config)
-        if not source.settings.scheduler:
+    def __init__(self, config: Config = None, **settings: Any) -> None:
+        source = config if isinstance(config, LoadedSettings) else read(config, **settings)
+        chosen = source.settings
+        if not chosen.scheduler:
             _warn_of_earlier_workers()
         self._summary: str | None = None
+        self._has_dashboard = chosen.dashboard is not None
         with blaming(source.origin), ExitStack() as stack:
             stack.enter_context(interrupts_kept())
             stack.callback(shared_pool.clear)
             stack.callback(device_snapshots.clear)
             stop_failing_monitor()
-            self.client = self._connect(settings := source.settings, stack)
-            chosen = settings.arithmetic if "arithmetic" in settings.model_fields_set else None
-            prepare(self.client, settings.worker_timeout, chosen)
-            if not settings.scheduler:
+            self.client = self._connect(chosen, stack)
+            arithmetic = chosen.arithmetic if "arithmetic" in chosen.model_fields_set else None
+            prepare(self.client, chosen.worker_timeout, arithmetic)
+            if not chosen.scheduler:
                 _open.append(self)
                 stack.callback(_open.remove, self)
             self._stack = stack.pop_all()
@@ -147,7 +152,18 @@ class Cluster:
         return f"{', '.join(kinds) or 'no workers'} at {self.client.scheduler_info()['address']}"
 
     def __repr__(self) -> str:
-        return f"<graphmgpu.Cluster: {self}>"
+        state, link = self._state_and_link()
+        return f"<graphmgpu.Cluster: {state}{link and f', dashboard at {link}'}>"
+
+    def _repr_html_(self) -> str:
+        state, link = map(escape, self._state_and_link())
+        anchor = link and f', dashboard at <a href="{link}" target="_blank">{link}</a>'
+        return f"<p><b>graphmgpu.Cluster</b>: {state}{anchor}</p>"
+
+    def _state_and_link(self) -> tuple[str, str]:
+        if self.client.status != "running":
+            return "closed", ""
+        return str(self), self.client.dashboard_link if self._has_dashboard else ""
 
 
 def _disconnect(client: Client) -> None:

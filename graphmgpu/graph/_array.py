@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 from dask import config
 
+from graphmgpu.graph._display import as_html, as_text
 from graphmgpu.graph._layers import stub, whole_graph, with_stub
 from graphmgpu.graph._mixing import is_plain
 from graphmgpu.graph._result import Result
@@ -32,8 +33,8 @@ class Array(Forwarding, Result):
     >>> x = gm.asarray([[1.0, 2.0], [3.0, 4.0]])
     >>> x[0] += 1
     >>> y = (x.T @ x + 1)[0]
-    >>> isinstance(y, gm.Array)
-    True
+    >>> y
+    <graphmgpu.Array: 2 float64, 16 B in 1 tile, lazy, on the host>
     >>> np.asarray(y)
     array([14., 19.])
     """
@@ -70,6 +71,12 @@ class Array(Forwarding, Result):
         if not self.ndim:
             raise TypeError("len() of unsized object")
         return self.shape[0]
+
+    def __repr__(self) -> str:
+        return as_text(value_of(self))
+
+    def _repr_html_(self) -> str:
+        return as_html(value_of(self))
 
     def compute_chunk_sizes(self) -> "Array":
         if has_unknown_shape(self):

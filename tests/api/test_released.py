@@ -70,8 +70,8 @@ def test_every_call_that_was_valid_still_is(interface):
                 assert (list(now)[position], found.kind.name) == (parameter, kind), name
             assert found.kind.name in (kind, "POSITIONAL_OR_KEYWORD"), name
             assert default in (None, repr(found.default)), name
-        added = now.keys() - {parameter for parameter, _, _ in then}
-        assert all(now[each].default is not inspect.Parameter.empty for each in added), name
+        added = [now[each] for each in now.keys() - {parameter for parameter, _, _ in then}]
+        assert all(x.default is not x.empty or x.kind is x.VAR_KEYWORD for x in added), name
 
 
 def test_every_command_keeps_its_flags(interface):

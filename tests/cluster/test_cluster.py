@@ -25,13 +25,20 @@ from graphmgpu.runtime.transfer import _probe
 def test_listens_on_loopback_and_leaves_nothing_behind(backend, dashboard):
     before = listening(family())
     threads = os.environ.get("OMP_NUM_THREADS")
-    with gm.Cluster({"backend": backend, "workers": 2, "dashboard": dashboard}) as cluster:
+    with gm.Cluster({"backend": backend, "workers": 1}, workers=2, dashboard=dashboard) as cluster:
+        link = cluster.client.dashboard_link
+        assert repr(cluster).startswith("<graphmgpu.Cluster: 2 workers on ")
+        assert (link in repr(cluster)) == (dashboard == "on")
+        assert (f'href="{link}"' in cluster._repr_html_()) == (dashboard == "on")
+        kept = gm.wait(job())
         assert os.environ.get("OMP_NUM_THREADS") == threads
         assert {address.ip for address in listening(family()) - before} == {"127.0.0.1"}
         workers = cluster.client.run(os.getpid).values()
         assert len(workers) == 2
         assert_matches(job(), X)
     cluster.close()
+    assert repr(cluster) == "<graphmgpu.Cluster: closed>"
+    assert repr(kept).endswith("lost with its cluster>")
     assert not any(map(psutil.pid_exists, workers))
     assert listening(family()) <= before
 
@@ -55,6 +62,11 @@ def test_closing_with_a_worker_that_does_not_answer(state, monkeypatch):
             os.kill(nanny.pid, signal.SIGSTOP)
         worker = psutil.Process(nanny.pid)
     assert not alive([worker])
+
+
+def test_a_wrong_keyword_is_named():
+    with pytest.raises(gm.ConfigError, match="unknown key 'worker'; the nearest is 'workers'"):
+        gm.Cluster(worker=2)
 
 
 def test_cuda_never_falls_back_and_auto_says_so(monkeypatch):

@@ -20,12 +20,6 @@ class Forwarding(da.Array):
     def __dask_keys__(self) -> Any:
         return self._variable.value.__dask_keys__()
 
-    def __repr__(self) -> str:
-        return repr(self._variable.value)
-
-    def _repr_html_(self) -> Any:
-        return self._variable.value._repr_html_()
-
 
 def forwarded(name: str, read: Callable[[Any], Any] | None = None) -> property:
     """`read` gives the attribute from the `Forwarding` array, unless it is that of the value."""

@@ -173,9 +173,13 @@ def _gone_with(names: Collection[str], dask_scheduler: Scheduler) -> str | None:
     return losses.gone_with(names) if isinstance(losses, Losses) else None
 
 
+def any_closed(clients: Iterable[Client]) -> bool:
+    return any(client.status in ("closing", "closed") for client in clients)
+
+
 def require_open(clients: Iterable[Client]) -> None:
     """Refuse to read results that are kept by these clients, if one of them has closed."""
-    if any(client.status in ("closing", "closed") for client in clients):
+    if any_closed(clients):
         raise RuntimeError(
             "this array was persisted on a cluster that has closed, and its tiles went with it; "
             "compute it again from its operands"

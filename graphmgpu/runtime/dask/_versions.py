@@ -17,7 +17,7 @@ OLDEST, NEWEST = "2026.7.1", "2026.11.0"
 _PRIVATE_PARTS = {
     "dask._task_spec": "Alias DataNode List Task TaskRef convert_legacy_graph",
     "dask.array": (
-        "Array._chunks Array._key_array Array._meta Array._name Array._repr_html_ core.handle_out "
+        "Array._chunks Array._key_array Array._meta Array._name core.handle_out "
         "einsumfuncs.parse_einsum_input"
     ),
     "dask.blockwise": "Blockwise().indices Blockwise().output_indices Blockwise().task",
