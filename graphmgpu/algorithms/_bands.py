@@ -2,7 +2,8 @@
 B = A inv(R) and uses those at once, so B is never stored.
 
 The `divisor` R and the `noise` are those of `kernels._preconditioners`. Without them, or if the
-lazy flag `needed` is false, B is A itself.
+lazy flag `needed` is false, B is A itself. The columns of a right-hand side are scaled by any
+`shifts`, which `kernels._ranges` explains.
 """
 
 from collections import Counter
@@ -10,6 +11,8 @@ from typing import Any
 
 from graphmgpu.algorithms._sketches import noise_in, size_of_pass
 from graphmgpu.kernels._bands import band_product, band_sums
+from graphmgpu.kernels._decompositions import on_copies
+from graphmgpu.kernels._ranges import column_sizes
 from graphmgpu.program._machine import running_bytes
 from graphmgpu.program._matrix import Block, spans_of
 from graphmgpu.program._operand import Operand
@@ -17,7 +20,7 @@ from graphmgpu.program._program import Program
 from graphmgpu.program._steps import Effort, Value
 from graphmgpu.program.passes._memory import engine_bytes
 from graphmgpu.program.tiling._dense import for_bands, for_rows
-from graphmgpu.program.tiling._edges import Edges, Tiling, widest
+from graphmgpu.program.tiling._edges import Edges, Tiling, regular, widest
 
 
 def _whole(p: Program, name: str, x: Operand | None) -> Block | None:
@@ -36,6 +39,7 @@ class _Bands:
         divisor: Operand | None = None,
         noise: Operand | None = None,
         needed: Operand | None = None,
+        shifts: Operand | None = None,
     ) -> None:
         """A task has so many `entries` beside its rows of A. The result is declared already."""
         self._p, machine, dtype = p, p.options.machine, p.options.dtype
@@ -45,7 +49,7 @@ class _Bands:
             noise and p.input("noise", noise),
         )
         self._needed, self._load = _whole(p, "needed", needed), Counter[int]()
-        n = a.shape[1]
+        self._shifts, n = _whole(p, "shifts", shifts), a.shape[1]
         self._scratch = (entries + 2 * n * widest(rows) + n * n) * dtype.itemsize
         machine.require(self._scratch)
         #: How many tasks a worker has room to run at once.
@@ -58,7 +62,7 @@ class _Bands:
         """Those of the kernels' `Band`."""
         columns = range(self._A.operand.shape[1])
         noise = noise_in(self._noise, i, columns) if self._noise else None
-        return self._A[i, columns], self._divisor, noise, self._needed
+        return self._A[i, columns], self._divisor, noise, self._needed, self._shifts
 
     def owner(self, i: range) -> int:
         """Of the workers that have a part of a band, the one that has been given the fewest."""
@@ -102,8 +106,19 @@ def sums(
             own.append(value)
 
 
+def sizes(p: Program, b: Operand) -> None:
+    """A row for each band of b, with the largest entry of each column."""
+    rows, columns, dtype = for_bands(p.options, b, 0), range(b.shape[1]), p.options.dtype
+    B = p.input("b", b, rows, (0, len(columns)))
+    R = p.result(Tiling((regular(len(B.rows), 1), B.edges[1])))
+    for i, at in zip(B.rows, R.rows, strict=True):
+        band, size = B[i, columns], len(i) * len(columns) * dtype.itemsize
+        owner, effort = p.usual_owner(band), Effort(touched=size, scratch=2 * size)
+        p.call(R[at, columns], on_copies, column_sizes, dtype, band, owner=owner, effort=effort)
+
+
 def product(p: Program, a: Operand, y: Operand, *preconditioner: Operand | None) -> None:
-    """B y."""
+    """B y, with the shifts of y's columns undone."""
     (n, columns), rows = y.shape, for_bands(p.options, a, y.shape[1])
     R = p.result(Tiling((rows, (0, columns))))
     bands, Y = _Bands(p, a, rows, n * columns, *preconditioner), _whole(p, "y", y)

@@ -52,13 +52,16 @@ def tall_lstsq(a: Matrix, b: Matrix, *, rcond: float, epsilon: float) -> list[Ma
     require_room(shape)
     r, c, sums, preconditioner = streamed_cholesky_qr(a, b if b.shape[1] else None)
     first, second, rank, *refinements = _pseudoinverse(r, c, rcond, epsilon)
-    (x,) = on_one_device(small.solution, first, second, rank, sums, gives=[shape])
+    if (shifts := preconditioner.shifts) is None:  # b has no columns
+        return fused(a.H @ b, rank, r, of=[a, b])
+    (x,) = on_one_device(small.solution, first, second, rank, sums, shifts, gives=[shape])
 
     def refined(x: Matrix) -> list[Matrix]:
         residual = run("refine", options(), _bands.sums, a, b, x, *preconditioner)  # B^H (b - A x)
-        return on_one_device(small.corrected, first, second, rank, residual, x, gives=[shape])
+        operands = first, second, rank, residual, shifts, x
+        return on_one_device(small.corrected, *operands, gives=[shape])
 
-    for is_needed in refinements if b.shape[1] else ():
+    for is_needed in refinements:
         (x,) = when(is_needed, lambda: refined(x), otherwise=[x])  # noqa: B023
     return fused(x, rank, r, of=[a, b])
 
@@ -68,7 +71,9 @@ def wide_lstsq(a: Matrix, b: Matrix, *, rcond: float, epsilon: float) -> list[Ma
     require_room(b.shape)
     r, c, _, preconditioner = streamed_cholesky_qr(a.H)
     first, second, rank, *_ = _pseudoinverse(r, c, rcond, epsilon)
-    (y,) = on_one_device(small.multipliers, first, second, rank, b, gives=[b.shape])
+    gives = b.shape, (1, b.shape[1])
+    y, shifts = on_one_device(small.multipliers, first, second, rank, b, gives=gives)
+    preconditioner = preconditioner._replace(shifts=shifts)
     return [run("matmul", options(), _bands.product, a.H, y, *preconditioner), rank, r]
 
 

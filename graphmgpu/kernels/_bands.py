@@ -14,6 +14,7 @@ from graphmgpu.backends._sums import (
     projections,
     subtract_product,
 )
+from graphmgpu.kernels._ranges import powers
 from graphmgpu.program._dtypes import INDEX, Arithmetic
 from graphmgpu.program._steps import Form
 from graphmgpu.runtime.device._process import device
@@ -35,6 +36,7 @@ class Band(NamedTuple):
     divisor: LazyView | None
     noise: LazyView | None  # for as many first rows
     needed: LazyView | None
+    shifts: LazyView | None  # of the columns of the right-hand side and the solution
 
 
 class _Rows:
@@ -58,6 +60,13 @@ class _Rows:
     def count(self, columns: int) -> None:
         """Record so many real flops for each entry of the band."""
         self._queue.flops += self.values.size * columns * (4 if self._dtype.kind == "c" else 1)
+
+    def shift(self, x: Tile | None, sign: int = 1) -> None:
+        """Scale the columns of x in place, or with a sign of -1 undo that."""
+        if self._band.shifts and x is not None:
+            shifts = self.read(self._band.shifts)
+            with self._queue.computing() as compute:
+                compute.call(lambda: np.multiply(x, powers(sign * shifts), out=x))
 
     def divide(self) -> None:
         if self._divisor is None:
@@ -118,11 +127,13 @@ def band_sums(
     and so is the result, unless it is the last.
     """
     with device(form.on_device).queue() as queue:
-        band = _Rows(queue, form, Band(*settings, *rest[:4]))
+        band = _Rows(queue, form, Band(*settings, *rest[:5]))
+        others = rest[5:]
         *paired, n, width = form.shape
         own = queue.empty((n, width), form.dtype)
-        right = copy_of(queue, b, form.dtype) if b else None
-        solution = band.read(x) if x else None
+        right, solution = (copy_of(queue, y, form.dtype) if y else None for y in (b, x))
+        band.shift(right)
+        band.shift(solution)
         with queue.computing() as compute:
             compute.combine(own, 0)
             if x:
@@ -136,8 +147,8 @@ def band_sums(
         if not x:
             band.gram(own)
         if paired:
-            return Output(queue, _added(queue, own, rest[4:]), form).close()
-        total = _added(queue, own, rest[4:]) if rest[4:] else None
+            return Output(queue, _added(queue, own, others), form).close()
+        total = _added(queue, own, others) if others else None
         with queue.computing() as compute:
             if total is not None:
                 compute.call(partial(np.subtract, out=own), *total)
@@ -160,6 +171,7 @@ def _added(queue: Queue, own: Tile, others: tuple[Tile, ...]) -> Tile:
     return total
 
 
+@np.errstate(all="ignore")
 def band_product(
     form: Form, settings: tuple[Arithmetic, int], y: LazyView, *blocks: LazyView
 ) -> Tile:
@@ -172,5 +184,6 @@ def band_product(
             right = band.read(y)
             with queue.computing() as compute:
                 compute.gemm(1, band.values, right, 0, result)
+            band.shift(result, -1)
             band.count(2 * result.shape[1])
         return Output(queue, result, form).close()
