@@ -31,6 +31,8 @@ PROBES = 16
 _HALF = PROBES // 2
 #: The two halves of the probes are multiplied by 2 to these powers.
 _EXPONENTS = -48, 48
+#: An estimated norm may be too small by this factor.
+_MARGIN = 4
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,15 @@ def log_of_norm(probed: Tile) -> Tile:
     underflowed = of_halves[0] < log(np.finfo(probed.dtype).tiny)
     if_overflowed = np.where(small < np.inf, small, np.inf)
     return np.where(large < np.inf, np.where(underflowed, large, of_both), if_overflowed)
+
+
+def is_out_of_range(of_inverse: float, of_matrix: float, dtype: DType) -> bool:
+    """Whether a matrix with these logarithms of norms may have subnormal pivots, or factors that
+    overflow. LAPACK's estimate of the condition fails there too, and SciPy warns.
+    """
+    info = np.finfo(dtype)
+    is_tiny = not of_inverse < -log(_MARGIN * info.tiny) and of_matrix < log(info.tiny / info.eps)
+    return bool(np.isfinite(of_matrix) and (is_tiny or of_matrix > log(info.max / _MARGIN)))
 
 
 def rcond(of_inverse: float, of_matrix: float, dtype: DType) -> float:

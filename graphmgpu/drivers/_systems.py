@@ -26,7 +26,7 @@ from graphmgpu.plan._fusion import in_one_task
 from graphmgpu.plan._recording import scope
 from graphmgpu.program._dtypes import BOOL, DType
 from graphmgpu.runtime.dask._warnings import THIS_PROCESS
-from graphmgpu.runtime.tasks._verdicts import warn_if_singular
+from graphmgpu.runtime.tasks._verdicts import warn_if_singular, warn_of_range
 
 #: The probes of the condition estimate are solved in the same tiles as right-hand sides of up to
 #: so many columns or entries, which are copied for that. With more, they are solved apart.
@@ -90,7 +90,10 @@ def _condition_check(factors: "_Triangle", probes: Matrix, solutions: Matrix) ->
 
 
 def _warn(process: str, dtype: DType, of_inverse: float, of_matrix: float) -> bool:
-    warn_if_singular(process, _condition.rcond(of_inverse, of_matrix, dtype), dtype)
+    if _condition.is_out_of_range(of_inverse, of_matrix, dtype):
+        warn_of_range(process, dtype)
+    else:
+        warn_if_singular(process, _condition.rcond(of_inverse, of_matrix, dtype), dtype)
     return True
 
 

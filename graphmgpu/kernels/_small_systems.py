@@ -21,6 +21,9 @@ from graphmgpu.kernels._structures import (
     whole,
 )
 
+#: Elimination has room to multiply a matrix's largest entry by this.
+_GROWTH = 2.0**10
+
 
 def _diagonal(a: Tile) -> Tile:
     return a.diagonal(0, 1, 2)
@@ -70,6 +73,9 @@ def solve(
     a, outcome = whole(a, structure, lower), Outcome(None)
     if b is None:
         b = np.broadcast_to((diagonal_numbers(a) == 0).astype(a.dtype), a.shape)
+    if structure not in ("positive", *TRIANGULAR) and (at_once := batched.gesv(a, b)) is not None:
+        return at_once
+    a, b, sizes, largest = _in_range(a, b)
     solved: Callable[[Tile, Op], Tile]
     if structure == "positive":
         factor, statuses = batched.potrf(a, lower=True)
@@ -84,21 +90,33 @@ def solve(
         def solved(x: Tile, op: Op) -> Tile:
             return batched.trsm(a, x, structure == "lower", op)
 
-    elif (at_once := batched.gesv(a, b)) is not None:
-        return at_once
     else:
         lu, pivots = batched.getrf(a)
         outcome = outcome._replace(singular=_first_zero(lu))
         solved = partial(batched.getrs, lu, pivots)
-    return outcome._replace(values=solved(b, "N"), rcond=_rcond(a, solved))
+    return outcome._replace(values=solved(b, "N"), rcond=_rcond(a, sizes, largest, solved))
 
 
-def _rcond(a: Tile, solved: Callable[[Tile, Op], Tile]) -> Tile:
+def _in_range(a: Tile, b: Tile) -> tuple[Tile, Tile, Tile, Tile]:
+    """Systems with the same solutions, the sizes of their matrices' entries, and the largest of
+    those. A system near an end of the dtype's range is scaled by a power of two, since BLAS cannot
+    divide by a subnormal pivot, and elimination makes entries grow.
+    """
+    info, sizes = np.finfo(a.dtype), abs(a)
+    largest = sizes.max(axis=(1, 2), keepdims=True)
+    small, large = largest < float(info.tiny / info.eps**2), largest > float(info.max) / _GROWTH
+    if not (small | large).any():
+        return a, b, sizes, largest
+    scales = np.where(small, float(info.eps) ** -3, np.where(large, 1 / _GROWTH, 1))
+    a, b = (x * scales.astype(info.dtype) for x in (a, b))
+    return a, b, (sizes := abs(a)), sizes.max(axis=(1, 2), keepdims=True)
+
+
+def _rcond(a: Tile, sizes: Tile, largest: Tile, solved: Callable[[Tile, Op], Tile]) -> Tile:
     """The reciprocal condition numbers in the 1-norm, by one step of Hager's method. Its vectors
     have the root of the matrix's size, so that neither they nor their solutions leave the range.
     """
-    rows, sizes = np.arange(a.shape[1], like=a)[:, None], abs(a)
-    root = np.sqrt(sizes.max(axis=(1, 2), keepdims=True))
+    rows, root = np.arange(a.shape[1], like=a)[:, None], np.sqrt(largest)
     x = solved(((1 - rows % 2 * 2) * (1 + rows / len(rows)) * root).astype(a.dtype), "N")
     z = solved(np.where(x == 0, 1, x) / np.where(x == 0, 1, abs(x)) * root, "C")
     sizes /= root

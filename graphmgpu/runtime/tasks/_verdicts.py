@@ -35,3 +35,11 @@ def warn_if_singular(process: str, rcond: float, dtype: DType, name: str = "the 
             f"Ill-conditioned matrix (rcond is about {rcond:.0e}): {name} is singular to the "
             f"precision of {dtype}, so the result may have no correct digit",
         )
+
+
+def warn_of_range(process: str, dtype: DType) -> None:
+    warn_caller(
+        process,
+        f"The entries of the matrix are so near an end of the range of {dtype} that the result "
+        "may have no correct digit; multiply the matrix and any right-hand side by a factor",
+    )
