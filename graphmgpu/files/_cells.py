@@ -8,7 +8,7 @@ import scipy.sparse
 
 from graphmgpu.backends._base import HostArray
 from graphmgpu.files._conventions import text_of
-from graphmgpu.files._problems import BadFile, Note, listed, require_memory
+from graphmgpu.files._problems import BadFile, Note, first_rounded, listed, require_memory
 from graphmgpu.runtime.host._encoded import library
 
 _PARTS = "data", "indices", "indptr"
@@ -44,6 +44,8 @@ def nullable(group: Any) -> HostArray:
     values: HostArray = group["values"][...]
     if (mask := group["mask"][...]).shape != values.shape:
         raise BadFile(f"it is damaged: its mask has shape {mask.shape}, not {values.shape}")
+    if mask.any() and (n := first_rounded(values[~mask])):
+        raise BadFile(f"it has missing entries, and float64 would round its {n}; fill them first")
     return np.where(mask, np.float64("nan"), values) if mask.any() else values
 
 

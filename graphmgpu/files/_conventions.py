@@ -21,8 +21,6 @@ _FILLS = {
     **{"u1": 255, "u2": 2**16 - 1, "u4": 2**32 - 1, "u8": 2**64 - 2},
     **dict.fromkeys(("f4", "f8"), 9.969209968386869e36),
 }
-#: The integers whose fill value is never data. In an image, 65535 is a saturated pixel.
-_NEVER_DATA = "i2", "i4", "u4", "i8", "u8"
 _IF_OTHER = advice("it means something else", unpack=False)
 
 
@@ -71,7 +69,7 @@ def unpacked(
     floats = kind == "f" or gaps or bool(factors) or any(each.size for each in missing)
     defaults = netcdf and code in _FILLS and "_FillValue" not in attributes
     # netCDF's guide advises against taking the fill value of bytes for a gap.
-    if defaults and (gaps or (floats and size > 1) or code in _NEVER_DATA):
+    if defaults and (gaps or size > 1):
         missing.append(np.array([_FILLS[code]], code))
     sign = {"true": "u", "false": "i"}.get(text_of(attributes.get("_Unsigned")).lower(), kind)
     meant = np.dtype(f"{sign if kind in 'iu' else kind}{size}")

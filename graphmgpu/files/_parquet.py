@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphmgpu.files._choices import Choices, columns_advice
-from graphmgpu.files._problems import BadFile, Note, listed, quoted
+from graphmgpu.files._problems import BadFile, Note, first_rounded, listed, quoted
 from graphmgpu.program._dtypes import DType
 from graphmgpu.runtime.host._encoded import ParquetColumns, library, open_parquet, parquet_pieces
 from graphmgpu.runtime.host._files import identified
@@ -28,6 +28,8 @@ def read(path: Path, choices: Choices, note: Note) -> ParquetColumns:
         dtype = np.result_type(*{dtypes[schema.get_field_index(name)] for name in names})
         if dtype.kind != "f" and _has_nulls(file, names):
             dtype = np.dtype(np.float64)
+        if dtype.kind == "f":
+            _require_exact(file, names)
     chunks = max([1, *heights]), 1
     return ParquetColumns(*identity, (sum(heights), len(names)), dtype, chunks, tuple(names))
 
@@ -91,3 +93,21 @@ def _has_nulls(file: Any, names: Sequence[str]) -> bool:
     nullable = [name for name in names if schema.field(name).nullable]
     pieces = parquet_pieces(file, nullable, range(file.metadata.num_rows))
     return any(values.null_count for *_, values in pieces)
+
+
+def _require_exact(file: Any, names: Sequence[str]) -> None:
+    """Refuse integers that would be rounded as floats. Databases export them as decimals too."""
+    schema = file.schema_arrow
+    long = [name for name in names if _has_long_integers(schema.field(name).type)]
+    for _, column, values in parquet_pieces(file, long, range(file.metadata.num_rows)):
+        if n := first_rounded(values.drop_null().to_numpy(zero_copy_only=False)):
+            raise BadFile(
+                f"float64 would round {n} in the column {quoted(long[column])}; leave it out with "
+                "columns= (--columns), or load it alone if it is int64 or uint64 with no nulls"
+            )
+
+
+def _has_long_integers(kind: Any) -> bool:
+    if library("pyarrow.types", extra="parquet").is_decimal(kind):
+        return bool(kind.scale == 0 and kind.precision > 15)
+    return _dtype_of(kind) in (np.int64, np.uint64)

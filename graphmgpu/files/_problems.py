@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 
+from graphmgpu.backends._base import HostArray
+
+EXACT = 2**53  # float64 holds every integer up to this
 #: Tells the user something about a file that loads.
 Note = Callable[[str], None]
 
@@ -27,6 +31,12 @@ def require_memory(size: int, what: str) -> None:
             f"({format_bytes(MEMORY_LIMIT)}); only dense .npy, .zarr, HDF5, netCDF, PLINK and "
             "Parquet arrays may be larger than memory"
         )
+
+
+def first_rounded(integers: HostArray) -> int | None:
+    """The first that float64 cannot hold."""
+    large = integers[np.abs(integers.astype(float)) >= EXACT]
+    return next((n for n in map(int, large) if float(n) != n), None)
 
 
 def quoted(text: str) -> str:

@@ -12,14 +12,13 @@ from graphmgpu.backends._base import HostArray
 from graphmgpu.files import _columns
 from graphmgpu.files._choices import Choices, advice
 from graphmgpu.files._layout import Layout
-from graphmgpu.files._problems import BadFile, Note, listed, quoted, require_memory
+from graphmgpu.files._problems import EXACT, BadFile, Note, listed, quoted, require_memory
 from graphmgpu.files._rows import Row, is_blank, is_comment, kinds, split
 from graphmgpu.files._text import Spelling, batches, grouping, numbers
 
 _LONGEST_LINE = 2**28
 _BETWEEN = "\x1f"  # cells, as they go to NumPy
 _BATCH = 2**13  # cells
-_EXACT = 2**53  # float64 holds every integer up to this
 _NO_MATRIX = re.compile(r"# ndims|# type: (?!(global |float )*(matrix|scalar)$)")
 _COMMAS = advice("the commas mark decimals", decimal=",")
 
@@ -153,7 +152,7 @@ def _joined(parts: list[HostArray]) -> HostArray:
     """float64 or complex128, unless integers would be rounded."""
     if all(part.dtype.kind in "iu" for part in parts):
         low, high = min(int(p.min()) for p in parts), max(int(p.max()) for p in parts)
-        if max(-low, high) > _EXACT and (high < 2**63 or low >= 0):
+        if max(-low, high) > EXACT and (high < 2**63 or low >= 0):
             return np.concatenate(parts, dtype="i8" if high < 2**63 else "u8", casting="unsafe")
     return np.concatenate(parts, dtype=np.result_type(*{p.dtype for p in parts}, np.float64))
 

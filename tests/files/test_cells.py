@@ -157,6 +157,14 @@ def test_load_does_not_hold_the_entries(tmp_path):
     )
 
 
+def test_a_nullable_column_is_not_rounded(tmp_path):
+    data = anndata.AnnData(np.eye(2))
+    data.obs["id"] = pytest.importorskip("pandas").array([2**53 + 1, None], "Int64")
+    data.write_h5ad(path := tmp_path / "a.h5ad")
+    with pytest.raises(ValueError, match="would round its 9007199254740993"):
+        gm.load(path, name="obs/id")
+
+
 def test_a_missing_entry_of_a_nullable_column_is_nan(tmp_path):
     data = anndata.AnnData(np.eye(2), obs={"age": [41, np.nan], "ill": [np.nan, 1], "n": [3, 4]})
     data.obs = data.obs.astype({"age": "Int64", "ill": "boolean", "n": "Int32"})

@@ -170,6 +170,23 @@ def test_unwritten_integers_are_never_taken_for_numbers(netcdf, form, tmp_path):
     same(path, np.array([7, 7, 1 - 2**31], "i4"), name="plain", unpack=False)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2"])
+@pytest.mark.parametrize("fill", [None, 9])
+def test_short_integers_with_unwritten_entries(netcdf, dtype, fill, tmp_path):
+    with netcdf(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("i", 3)
+        file.createVariable("A", dtype, ("i",), fill_value=fill)[:2] = 7
+    if fill:
+        same(path, np.array([7, 7, np.nan], "f4"))
+        return
+    stored = values(path, unpack=False)
+    if stored.itemsize == 1:
+        same(path, stored)
+    else:
+        with pytest.raises(ValueError, match=f"never written.*as {stored[2]}, set unpack=False"):
+            values(path)
+
+
 def test_a_file_from_an_older_netcdf_is_known_by_its_dimensions(netcdf, tmp_path):
     with netcdf(path := tmp_path / "a.h5", "w") as file:
         file.createDimension("i", 2)

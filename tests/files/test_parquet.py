@@ -80,6 +80,27 @@ def test_other_types_of_numbers(tmp_path):
     assert_loads(path, random((0, 2)))
 
 
+@pytest.mark.parametrize(
+    ("ids", "other"),
+    [
+        (pa.array([2**53 + 1]), 0.5),
+        (pa.array([-(2**53) - 1, None]), 1),
+        (pa.array([2**63 - 1]), np.float32(1)),
+        (pa.array([2**64 - 1], pa.uint64()), -1),
+        (pa.array([10**20 + 1], pa.decimal128(38, 0)), 1),
+    ],
+)
+def test_integers_that_floats_would_round_are_refused(ids, other, small_blocks, tmp_path):
+    column = pa.concat_arrays([pa.array([2**53, 2**62] * 4, ids.type), ids])
+    table = pa.table({"a": [1] * len(column), "b": [other] * len(column), "id": column})
+    pq.write_table(table, path := tmp_path / "a.parquet", row_group_size=5)
+    with pytest.raises(ValueError, match=f"a.parquet: .*round {ids[0]} in the column 'id'"):
+        gm.load(path)
+    assert gm.load(path, columns=["a", "b"]).shape == (len(column), 2)
+    pq.write_table(table[:8], path)
+    np.testing.assert_array_equal(gm.load(path)[:, 2], [2**53, 2**62] * 4)
+
+
 def test_labels_at_the_left_are_skipped(tmp_path, capsys):
     pq.write_table(pa.table(TOWNS).drop_columns("shire"), path := tmp_path / "a.parquet")
     assert_loads(path, np.array([[12.5, 800], [40, 650]]))
