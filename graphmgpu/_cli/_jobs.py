@@ -12,7 +12,10 @@ import numpy as np
 
 from graphmgpu._cli import _options
 from graphmgpu._cli._running import CommandJob, Files, run
+from graphmgpu.api import _checks as check
 from graphmgpu.api import _factorizations, _least_squares, _linalg, _systems
+from graphmgpu.api._jobs import driven
+from graphmgpu.drivers._systems import checked_lu_factor
 from graphmgpu.files._loading import GROUPS, located, split_name
 from graphmgpu.files._text import THOUSANDS
 from graphmgpu.program._dtypes import ARITHMETICS
@@ -183,7 +186,8 @@ def lu(**files: Any) -> None:
     """
 
     def build(a: Any, _: None) -> CommandJob:
-        factors = dict(zip(_LU, _factorizations.lu_factor(a), strict=True))
+        results = driven(checked_lu_factor, None, False, check.array(a, "A"))
+        factors = dict(zip(_LU, results, strict=True))
         return CommandJob(factors, _flops(a, factors["lu"], 2 * len(a) ** 2 / 3))
 
     run(Files(**files, b=None, b_columns=None), build, square=True, dense=True, names=_LU)

@@ -7,8 +7,12 @@ from graphmgpu.program._dtypes import INDEX
 
 
 def lu_factor(a: Matrix) -> tuple[Matrix, Matrix]:
+    return in_lapacks_form(block_columns(a))
+
+
+def in_lapacks_form(columns: Matrix) -> tuple[Matrix, Matrix]:
     """The factors and the pivots as LAPACK stores them."""
-    columns, on_device = block_columns(a), job().on_device
+    on_device = job().on_device
     return packed(columns, on_device=on_device), pivots(columns, on_device=on_device)
 
 

@@ -17,7 +17,7 @@ from graphmgpu.algorithms._condition import PROBES
 from graphmgpu.algorithms._gemm import gemm, syrk
 from graphmgpu.algorithms._triangles import trmm, trtri
 from graphmgpu.drivers._basics import cho_solve, cholesky, completed, scalar, solve_triangular
-from graphmgpu.drivers._lu import block_columns, lu_solve, packed, permuted, pivots
+from graphmgpu.drivers._lu import block_columns, in_lapacks_form, lu_solve, packed, permuted, pivots
 from graphmgpu.drivers._matrix import Matrix, job, options, run
 from graphmgpu.kernels._structures import TRIANGULAR, Structure
 from graphmgpu.plan._conditions import after
@@ -54,6 +54,16 @@ def inverse(a: Matrix, *, structure: Structure, lower: bool) -> Matrix:
     if 0 in a.shape:
         return factors.solve(a)
     return after(_condition_check(factors, probes, factors.solve(probes)), factors.inverse())
+
+
+def checked_lu_factor(a: Matrix) -> tuple[Matrix, Matrix]:
+    """As `lu_factor`, but the pivots wait for the error or the warning that `solve` would give."""
+    columns = block_columns(a)
+    lu, piv = in_lapacks_form(columns)
+    if 0 in a.shape:
+        return lu, piv
+    factors, probes = _Lu(columns, False, a), _probes(a)
+    return lu, after(_condition_check(factors, probes, factors.solve(probes)), piv)
 
 
 def from_diagonal(

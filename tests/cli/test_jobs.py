@@ -159,6 +159,19 @@ def test_lu_and_then_a_solve_with_its_factors(command, kind):
     np.testing.assert_allclose(x, np.linalg.solve(a, b), atol=1e-12)
 
 
+@pytest.mark.parametrize("kind", ["zarr", "npz"])
+def test_lu_judges_its_matrix_as_solve_does(command, kind):
+    a = random((12, 12))
+    done = command(f"lu a.npy -o f.{kind}", a_npy=a)
+    assert done.exit_code == 0, done.stderr
+    refused = command(f"lu a.npy -o f.{kind}", a_npy=a * (np.arange(12) != 9))
+    assert (refused.exit_code, "singular" in refused.stderr) == (1, True), refused.stderr
+    assert "row 9" in refused.stderr
+    np.testing.assert_allclose(gm.load(f"f.{kind}", name="lu"), scipy.linalg.lu_factor(a)[0])
+    warned = command(f"lu a.npy -o f.{kind}", a_npy=scipy.linalg.hilbert(30))
+    assert (warned.exit_code, "Ill-conditioned" in warned.stderr) == (0, True), warned.stderr
+
+
 def test_factors_that_scipy_made(command):
     h5py, b = pytest.importorskip("h5py"), random(9, seed=1)
     lu, piv = scipy.linalg.lu_factor(a := random((9, 9)))
