@@ -9,6 +9,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.array.core import load_store_chunk
 
 from graphmgpu.arrays import _stores, _views
 from graphmgpu.arrays._client import leaves, require_client_memory
@@ -219,8 +220,10 @@ for _writer in _stores.store, _stores.to_zarr, _stores.to_hdf5:
 @_method
 def map_blocks(self: Array, func: Function, *arguments: Any, **options: Any) -> Any:
     """As dask's, but `func` gets copies of the tiles, so that it may work in place."""
-    arrays = self, *arguments
-    if not _is_called_by_dask():
+    arrays: tuple[Any, ...] = self, *arguments
+    if func is load_store_chunk:  # the caller is `dask.array.store`
+        arrays = _stores.for_dasks_store(self, arguments[0]), *arguments
+    elif not _is_called_by_dask():
         arrays = tuple(_copied(x) if isinstance(x, Array) else x for x in arrays)
     return da.map_blocks(func, *arrays, **options)
 

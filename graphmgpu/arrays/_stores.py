@@ -17,6 +17,7 @@ import dask
 import dask.array as da
 import numpy as np
 from dask.delayed import Delayed
+from dask.graph_manipulation import wait_on
 
 from graphmgpu.api import _checks as check
 from graphmgpu.api._arrays import asarray
@@ -74,6 +75,11 @@ def store(
         return stored
     done = dask.delayed(_nothing)(stored.to_delayed(optimize_graph=False).ravel().tolist())
     return _Pending(done, partial(_store_now, x.copy(), target, spans, lock))
+
+
+def for_dasks_store(x: Array, target: Any) -> da.Array:
+    """What `dask.array.store` is to write. If `x` reads the target, each tile waits for all."""
+    return cast(da.Array, wait_on(x)) if reads(x, target) else x
 
 
 def _store_now(x: da.Array, target: Any, spans: Spans, lock: Any, **settings: Any) -> None:

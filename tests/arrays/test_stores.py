@@ -183,6 +183,20 @@ def test_a_store_over_its_own_source(where, kind, make):
                 gm.asarray(read(out)).T.store(out, compute=False)
 
 
+@pytest.mark.parametrize("kind", ["zarr", "npy"])
+def test_dasks_store_over_its_own_source(where, kind, make):
+    if kind == "npy" and where.client:
+        pytest.skip("dask would write to the workers' copies of a memory map")
+    for compute in True, False:
+        out = make(kind, A)
+        x = gm.load(out.filename if kind == "npy" else out.store.root)
+        y = gm.matmul(x, x, tile=3)
+        dask.compute(da.store(y, out, lock=False, compute=compute))
+        np.testing.assert_allclose(out[...], A @ A)
+    da.store(gm.asarray(A), dask.delayed(out), lock=False)
+    same(out[...], A)
+
+
 @pytest.mark.parametrize("options", [{"overwrite": True}, {"mode": "w"}], ids=str)
 def test_to_zarr_over_its_own_source(where, options, tmp_path):
     (link := tmp_path / "link.zarr").symlink_to(path := tmp_path / "a.zarr")
