@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.core import flatten
 from distributed import Client
 
 from graphmgpu.api._arrays import from_function, wait
@@ -17,7 +15,7 @@ from graphmgpu.api._linalg import matmul, solve_triangular
 from graphmgpu.backends._base import HostArray, Tile
 from graphmgpu.graph._array import Array
 from graphmgpu.runtime.dask._context import context_of
-from graphmgpu.runtime.dask._progress import progress
+from graphmgpu.runtime.dask._progress import stage
 
 _TOLERANCE = 1e-13
 _RANK = 8
@@ -134,16 +132,14 @@ def default_size(client: Client) -> int:
     return size
 
 
-def run(client: Client, job: Demonstration, with_bar: bool) -> Measurement:
+def run(name: str, job: Demonstration) -> Measurement:
     for _ in range(2):  # the first run loads kernels and fills the pools
         results: tuple[Array, ...] = ()
         time.sleep(0.1)  # for the workers to hear that they are gone
         start = time.perf_counter()
-        first, *others = job.call()
-        keys = dict.fromkeys(flatten(first.__dask_keys__()))
-        with progress("computing", int(first.nbytes), keys, client) if with_bar else nullcontext():
-            results = _kept(first, *others)
+        with stage(name):
+            results = _kept(*job.call())
         seconds = time.perf_counter() - start
-    got, expected = job.sides(np.random.default_rng(2).standard_normal(len(first)), *results)
+    got, expected = job.sides(np.random.default_rng(2).standard_normal(len(results[0])), *results)
     error = np.linalg.norm(to_numpy(got) - expected) / np.linalg.norm(expected)
     return Measurement(seconds, job.flops, float(error))

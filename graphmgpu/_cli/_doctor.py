@@ -1,6 +1,5 @@
 """The command `graphmgpu doctor`."""
 
-import sys
 from pathlib import Path
 
 import click
@@ -10,6 +9,7 @@ from graphmgpu._doctor._examination import examine
 from graphmgpu.cluster._description import description_of
 from graphmgpu.cluster._reading import read
 from graphmgpu.files._replacing import check_place, replacing
+from graphmgpu.runtime.dask._progress import stage
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -33,9 +33,8 @@ def doctor(config: str | None, size: int | None, machine: Path | None, report: P
         raise click.UsageError("give --config, --machine and --report different files")
     for path in outputs:
         check_place(path)
-    hidden = not sys.stderr.isatty()
-    with click.progressbar(length=100, label="Measuring", file=sys.stderr, hidden=hidden) as bar:
-        found = examine(source, size, lambda part: bar.update(round(100 * part) - bar.pos))
+    with stage("measuring") as measuring:
+        found = examine(source, size, measuring.report)
     click.echo(found)
     if report:
         _write(report, f"{found}\n")

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 import click
-import dask
 import numpy as np
 
 from graphmgpu._cli import _options
 from graphmgpu._cli._running import CommandJob, Files, run
 from graphmgpu.api import _checks as check
 from graphmgpu.api import _factorizations, _least_squares, _linalg, _systems
+from graphmgpu.api._arrays import wait
 from graphmgpu.api._jobs import driven
 from graphmgpu.drivers._systems import checked_lu_factor
 from graphmgpu.files._loading import GROUPS, located, split_name
@@ -267,7 +267,7 @@ def lstsq(rcond: float | None, **files: Any) -> None:
 
     def build(a: Any, b: Any) -> CommandJob:
         x, _, rank, _ = _least_squares.lstsq(a[:, None] if a.ndim == 1 else a, b, rcond)
-        x, rank = dask.persist(x, rank)  # together, as they share all of their work
+        x, rank = wait(x, rank)  # together, as they share all of their work
         flops = 2 * a.size * min(len(a), len(x)) + 2 * b.size * len(x)
         flops *= 4 if x.dtype.kind == "c" else 1
         return CommandJob(x, flops, lambda _: f"rank {int(rank)} of {min(len(a), len(x))}")

@@ -135,7 +135,7 @@ def demo(config: str | None, size: int | None) -> None:
         n = size or _demo.default_size(cluster.client)
         click.echo(f"{cluster}; float64, n = {n}, operands on the devices")
         for name in "matmul", "solve_triangular":
-            outcome = _demo.run(cluster.client, _demo.JOBS[name](n), with_bar=True)
+            outcome = _demo.run(name, _demo.JOBS[name](n))
             rate = outcome.flops / outcome.seconds / 1e9
             speed = f"{rate / 1000:7.1f} TFLOP/s" if rate >= 1000 else f"{rate:7.1f} GFLOP/s"
             click.echo(f"{name:<17}{outcome.seconds:8.3f} s {speed}   error {outcome.error:.1e}")

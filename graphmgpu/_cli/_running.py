@@ -28,6 +28,7 @@ from graphmgpu.files._problems import listed
 from graphmgpu.files._replacing import check_place
 from graphmgpu.files._saving import check_target, in_memory, saving, write_table
 from graphmgpu.report._table import duration, flop_rate
+from graphmgpu.runtime.dask._progress import stage
 
 _PICTURES = ".png", ".svg", ".pdf"
 
@@ -57,7 +58,8 @@ class Files:
         path, name = split_name(argument)
         labels = self.header_rows or self.header, self.index_columns or self.index
         choices = Choices(name, self.decimal, self.thousands, *labels, self.unpack, columns)
-        return read(path, choices, commas_likely)
+        with stage("reading"):
+            return read(path, choices, commas_likely)
 
 
 class CommandJob(NamedTuple):
@@ -108,7 +110,8 @@ def run(
                 job = build(a.T if turn_a else a, b.T if turn_b and b is not None else b)
                 solution = _write(job.result, output, written)
             paused = time.perf_counter()
-            accuracy = f"; {job.accuracy(solution())}" if job.accuracy else ""
+            with stage("checking"):
+                accuracy = f"; {job.accuracy(solution())}" if job.accuracy else ""
             start += time.perf_counter() - paused
         seconds, where = time.perf_counter() - start, str(cluster)
     if seen and files.profile:

@@ -134,7 +134,7 @@ def _time_jobs(found: Examination, client: Client, size: int) -> Iterator[int]:
     for name, make in _demo.JOBS.items():
         job = make(size)
         predicted = explain(job.call()[0]).seconds
-        outcome = _demo.run(client, job, with_bar=False)
+        outcome = _demo.run(name, job)
         del job  # and with it the operands
         found.timings.append(TimedJob(name, len(workers), len(gpus), outcome, predicted))
         if not outcome.correct:

@@ -22,6 +22,7 @@ from graphmgpu.files._text import THOUSANDS
 from graphmgpu.graph._loaded import MOST_BYTES, lazy
 from graphmgpu.graph._operand import InPlace, private
 from graphmgpu.runtime.dask._context import context_of, current_client
+from graphmgpu.runtime.dask._progress import stage
 from graphmgpu.runtime.host._files import is_within_reach
 from graphmgpu.runtime.host._sources import HostSource
 
@@ -110,7 +111,8 @@ def load(
     unpack = None if unpack is None else check.flag(unpack, "unpack")
     choices = Choices(name, decimal, thousands, *labels, unpack, _columns(columns))
     squeeze = check.flag(squeeze, "squeeze")
-    array, is_table, _ = read(path, choices)
+    with stage("reading"):
+        array, is_table, _ = read(path, choices)
     if not (is_table and squeeze and array.shape.count(1) == 1):
         return for_cluster(array, path)
     if isinstance(array, np.ndarray):
@@ -203,7 +205,7 @@ def save(path: AnyPath, x: Any) -> None:
         x = {name: _saveable(value, f"x[{name!r}]") for name, value in x.items()}
     else:
         x = _saveable(x, "x")
-    with saving(path, x):
+    with stage("saving"), saving(path, x):
         pass
 
 

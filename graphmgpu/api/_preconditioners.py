@@ -12,6 +12,7 @@ from graphmgpu.api._sparse import LocalTriangularSolver, packed_solver
 from graphmgpu.backends._base import HostArray, is_cupy
 from graphmgpu.backends._notices import warn
 from graphmgpu.backends._sparse._rows import on_host, rows_of
+from graphmgpu.runtime.dask._progress import stage
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -69,7 +70,8 @@ def preconditioner(a: Any, kind: Literal["ilu0", "ic0"] = "ilu0") -> "LinearOper
             @ _inverse(a.L, a.U)
             @ _permutation(a.perm_r, a.L.dtype).H
         )
-    factors = incomplete_factors(a, name)
+    with stage("factoring"):
+        factors = incomplete_factors(a, name)
     if name == "ilu0":
         return _inverse(factors, factors)
     lower = LocalTriangularSolver(factors, lower=True).as_linear_operator()

@@ -22,6 +22,7 @@ from graphmgpu.cluster._workers import specs_here, summary
 from graphmgpu.runtime.dask._context import current_client, members, prepare
 from graphmgpu.runtime.dask._interrupts import interrupts_kept
 from graphmgpu.runtime.dask._nvml import stop_failing_monitor
+from graphmgpu.runtime.dask._progress import stage
 from graphmgpu.runtime.dask._versions import disagreements
 from graphmgpu.runtime.dask._worker import context_failure
 from graphmgpu.runtime.host._shared import shared_pool
@@ -78,7 +79,7 @@ class Cluster:
             _warn_of_earlier_workers()
         self._summary: str | None = None
         self._has_dashboard = chosen.dashboard is not None
-        with blaming(source.origin), ExitStack() as stack:
+        with stage("starting the cluster"), blaming(source.origin), ExitStack() as stack:
             stack.enter_context(interrupts_kept())
             stack.callback(shared_pool.clear)
             stack.callback(device_snapshots.clear)

@@ -27,6 +27,7 @@ from graphmgpu.program._program import Options, Program
 from graphmgpu.program.tiling._dense import for_distribution
 from graphmgpu.program.tiling._edges import sizes
 from graphmgpu.runtime.dask._context import Context
+from graphmgpu.runtime.dask._progress import stage
 from graphmgpu.runtime.tasks._verdicts import require_finite
 
 P = ParamSpec("P")
@@ -139,7 +140,9 @@ def run(
 
 
 def wait(*matrices: Matrix) -> list[Matrix]:
-    """Compute results and keep them, so that a long loop holds only those of its last round."""
+    """Compute results and keep them, so that a long loop holds only those of its last round.
+    Inside `with stage("reducing to a band"):` the progress bar has that label.
+    """
     job().settle(matrices)
     return [Matrix.of(operand(x, job().context)) for x in finished([*map(as_array, matrices)])]
 
@@ -159,7 +162,7 @@ def drive(
     def recorded(resident: bool) -> list[Matrix]:
         is_trial = resident and not on_device
         own = Job(context, replace(given, on_device=resident), operands, on_device, is_trial)
-        with running(own):
+        with running(own), stage(""):
             with within(checks=_finite_checks(operands) if finite else ()):
                 results = driver(*map(Matrix.of, operands))
             own.settle(results := [results] if isinstance(results, Matrix) else results)

@@ -18,6 +18,7 @@ from graphmgpu.backends._base import HostArray
 from graphmgpu.graph._executor import executor
 from graphmgpu.graph._layers import is_one_task, lower, plan_of
 from graphmgpu.graph._lowering import tile_keys
+from graphmgpu.graph._repeats import counting_repeats
 from graphmgpu.plan._plan import Plan
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._failure import (
@@ -38,7 +39,7 @@ from graphmgpu.runtime.dask._interrupts import interrupts_kept
 from graphmgpu.runtime.dask._losses import naming_losses, require_open
 from graphmgpu.runtime.dask._pauses import unbatched
 from graphmgpu.runtime.dask._placement import as_one_task, needed_for
-from graphmgpu.runtime.dask._progress import progress
+from graphmgpu.runtime.dask._progress import counting_tasks
 from graphmgpu.runtime.dask._warnings import warnings_about
 from graphmgpu.runtime.device._recording import running_worker
 from graphmgpu.runtime.host._files import is_within_reach
@@ -71,7 +72,6 @@ class _Request(NamedTuple):
     name: str  # of its last tasks
     tasks: Mapping[Key, Any]
     keys: list[Key]
-    size: int  # of its result
     small: bool
 
 
@@ -91,7 +91,8 @@ def collect(x: da.Array, out: HostArray | None) -> HostArray:
     if out is not None and (place := place_behind(out)):
         require_open(plan.clients)
         if (futures := plan.futures) and not running_worker():
-            wait(futures)  # their tasks may still be reading `out`
+            with counting_tasks(_client_of(plan)):
+                wait(futures)  # their tasks may still be reading `out`
         is_read = any(place.overlaps(each) for each in map(place_of_source, plan.sources) if each)
         result = _in_second_array(x) if is_read else None
         if not isinstance(place, InMemory):
@@ -99,8 +100,9 @@ def collect(x: da.Array, out: HostArray | None) -> HostArray:
         if result is not None:
             _host.copy(out, result)
             return out
-    with computing(x, plan):
-        context = context_of(client := _client_of(plan))
+    client = _client_of(plan)
+    with counting_repeats([x], client), computing(x, plan, int(x.nbytes)):
+        context = context_of(client)
         try:
             return _collect(x, plan, out, client)
         except FileNotFoundError:
@@ -121,8 +123,8 @@ def _in_second_array(x: da.Array) -> HostArray:
 
 
 @contextmanager
-def computing(x: da.Array, plan: Plan) -> Iterator[None]:
-    """Encloses every computation that the caller waits for."""
+def computing(x: da.Array, plan: Plan, size: int = 0) -> Iterator[None]:
+    """Encloses every computation that the caller waits for. It delivers `size` bytes."""
     require_open(plan.clients)
     with (
         warnings_about(plan.names),
@@ -131,6 +133,7 @@ def computing(x: da.Array, plan: Plan) -> Iterator[None]:
         releasing_at_once(client := current_client()),
         guarding(plan.sources),
         unbatched(client),
+        counting_tasks(client or next(iter(plan.clients), None), size),
     ):
         yield
 
@@ -141,10 +144,11 @@ def write_tiles(*pairs: tuple[da.Array, Target | HostArray]) -> None:
     given up after a failure, as workers may then still write to it.
     """
     deliveries = [_Delivery(x, plan_of(x), target) for x, target in pairs]
-    with ExitStack() as stack:
+    client = next(filter(None, (_client_of(each.plan) for each in deliveries)), None)
+    size = sum(int(each.x.nbytes) for each in deliveries)
+    with counting_repeats([x for x, _ in pairs], client), ExitStack() as stack:
         for x, plan, _ in deliveries:
-            stack.enter_context(computing(x, plan))
-        client = next(filter(None, (_client_of(each.plan) for each in deliveries)), None)
+            stack.enter_context(computing(x, plan, size))
         if client is None:
             _compute(_stores(deliveries, None), None)
             return
@@ -224,14 +228,12 @@ def _write(
         raise
 
 
-def _request(
-    size: int, plan: Plan, graph: Graph, keys: list[Key], client: Client | None
-) -> _Request:
+def _request(plan: Plan, graph: Graph, keys: list[Key], client: Client | None) -> _Request:
     name, machine = array_name(keys[0]), context_of(client).machine
     if small := len(keys) == 1 and is_one_task(plan, machine):
         tasks = (as_one_task if client else needed_for)(all_tasks(graph), keys[0])
-        return _Request(name, tasks, keys, size, small)
-    return _Request(name, optimized(graph, keys), keys, size, small)
+        return _Request(name, tasks, keys, small)
+    return _Request(name, optimized(graph, keys), keys, small)
 
 
 def _per_tile(
@@ -247,8 +249,7 @@ def _per_tile(
             key: Key = (name, at, *index)
             tasks[key] = Task(key, function, TaskRef((each.x.name, *index)), *extra(each, box))
     graph = new_graph(name, tasks, {each.x.name: lower(each.plan) for each in deliveries})
-    size = sum(int(each.x.nbytes) for each in deliveries)
-    return _request(size, deliveries[0].plan, graph, [*tasks], client)
+    return _request(deliveries[0].plan, graph, [*tasks], client)
 
 
 def _boxes(x: da.Array) -> dict[tuple[int, ...], Box]:
@@ -267,7 +268,7 @@ def _writes(
         (result,) = (writer := plan.written()).results()
         plan = Plan(result.data.name, [*plan.nodes[:-1], writer])
         keys = tile_keys(plan.name, result.stored_chunks)
-        return _request(int(x.nbytes), plan, lower(plan, target), keys, client)
+        return _request(plan, lower(plan, target), keys, client)
     return _stores([_Delivery(x, plan, target)], client)
 
 
@@ -288,11 +289,7 @@ def _declared(x: da.Array, box: Box) -> Declared:
 
 def _compute(request: _Request, client: Client | None) -> None:
     # Going through the keys leaves out the step in which dask joins the tiles.
-    shown = progress("computing", request.size, request.tasks, client)
-    with (
-        warnings_about([request.name]),
-        shown,
-    ):  # an operation that writes to the target has a new name
+    with warnings_about([request.name]):  # an operation that writes to the target has a new name
         executor(client, request.small)(request.tasks, request.keys)
 
 
@@ -304,14 +301,13 @@ def _fetch(client: Client, deliveries: Sequence[_Delivery], packed: Callable[...
     finished = futures if len(futures) == 1 else as_completed(futures)
     del futures
     try:
-        with progress("computing", request.size, request.tasks, client):
-            for future in finished:
-                try:
-                    tile = future.result()
-                    tile = tile[...] if isinstance(tile, Holder | MappedArray) else tile
-                    (x, _, out), box = deliveries[at := future.key[1]], boxes[at][future.key[2:]]
-                    store_tile(tile, out, box, _declared(x, box))
-                finally:
-                    future.release()
+        for future in finished:
+            try:
+                tile = future.result()
+                tile = tile[...] if isinstance(tile, Holder | MappedArray) else tile
+                (x, _, out), box = deliveries[at := future.key[1]], boxes[at][future.key[2:]]
+                store_tile(tile, out, box, _declared(x, box))
+            finally:
+                future.release()
     finally:
         finished.clear()

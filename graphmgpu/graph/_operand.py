@@ -22,6 +22,7 @@ from graphmgpu.runtime.dask._graphs import (
     origin_of,
 )
 from graphmgpu.runtime.dask._losses import require_open
+from graphmgpu.runtime.dask._progress import stage
 from graphmgpu.runtime.host import _snapshots
 from graphmgpu.runtime.host._checksums import Checksums
 from graphmgpu.runtime.host._files import Stored, ZarrFolder
@@ -110,9 +111,10 @@ def _capture(array: Any, dtype: DType, context: Context) -> InPlace | Embedded:
     if context.shares_memory and array.shape and (source := _where_it_lies(array)) is not None:
         return InPlace(source)
     large = prod(array.shape) * dtype.itemsize >= SHARE_FROM_BYTES
-    shares = large and context.clustered and context.shares_memory
-    if shares and (shared := _snapshots.in_shared_memory(array, dtype)):
-        return InPlace(HostSource(shared), shared.mapped)
+    if large and context.clustered and context.shares_memory:
+        with stage("copying an operand"):
+            if shared := _snapshots.in_shared_memory(array, dtype):
+                return InPlace(HostSource(shared), shared.mapped)
     pinned = large and not context.clustered and context.machine.cuda
     return _embedded(
         _snapshots.in_process(array, dtype, _host.pinnable_empty if pinned else np.empty), context

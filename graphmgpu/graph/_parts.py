@@ -15,6 +15,7 @@ from graphmgpu.program._program import Options, Program
 from graphmgpu.program._steps import Value
 from graphmgpu.program.passes._schedule import schedule
 from graphmgpu.runtime.dask._context import context_of
+from graphmgpu.runtime.dask._progress import counting_tasks
 
 
 class PlacedParts(Parts):
@@ -45,6 +46,8 @@ class PlacedParts(Parts):
             self.values(Program(self._options), part, rank)
         futures = [each for each in self._kept.values() if isinstance(each, Future)]
         if self.client and not self.client.asynchronous:
-            for future in wait(futures).done:
+            with counting_tasks(self.client):
+                wait(futures)
+            for future in futures:
                 if future.status == "error":
                     future.result()

@@ -14,6 +14,7 @@ from graphmgpu.graph._collect import collect, computing
 from graphmgpu.graph._executor import executor, with_executor
 from graphmgpu.graph._layers import is_one_task, plan_of
 from graphmgpu.graph._pickles import reduced
+from graphmgpu.graph._repeats import counting_repeats
 from graphmgpu.plan._fusion import is_small
 from graphmgpu.plan._plan import Plan
 from graphmgpu.runtime.dask._context import context_of, current_client
@@ -87,8 +88,8 @@ class Result(da.Array):
         plan = plan_of(self)
         if not kwargs and self._is_worth_collecting(plan):
             return collect(self, np.empty(self.shape, self.dtype))
-        with computing(self, plan):
-            if not (kwargs or current_client()) and _is_direct(plan, None):
+        with counting_repeats([self], client := current_client()), computing(self, plan):
+            if not (kwargs or client) and _is_direct(plan, None):
                 join, arguments = self.__dask_postcompute__()
                 nested: Any = self.__dask_keys__()
                 return join(executor(None, small=True)(all_tasks(self.dask), nested), *arguments)
@@ -134,7 +135,7 @@ def finished(arrays: Sequence[da.Array]) -> list[da.Array]:
     client = current_client()
     if client and client.asynchronous:
         raise RuntimeError("wait blocks until the workers are done; use a synchronous client")
-    with _keeping(arrays) as futures, ExitStack() as stack:
+    with _keeping(arrays) as futures, counting_repeats(arrays, client), ExitStack() as stack:
         for x in arrays:
             stack.enter_context(computing(x, plan_of(x)))
         if client:

@@ -53,6 +53,9 @@ class Recorded(Node):
     declared: Declaration
     lowered: Any = None  # its tasks, once they have been made
     annotations: dict[str, Any] | None = None  # dask's, at the call
+    #: For the warning about repeated work: the slow computations that it has been a part of since
+    #: the program last called for it, their seconds, and those seconds when it was last weighed.
+    runs = run_seconds = weighed_at = 0.0
 
     def results(self, kind: type[Operand] = Operand) -> list[Any]:
         return [

@@ -77,6 +77,7 @@ def added(new: Operation) -> Operation:
     new.annotations = dask.get_annotations().copy() or None
     operation, signature = shared(new)
     if operation is not new and hasattr(operation, "names"):  # or its declaration has raised
+        operation.runs = 0  # NumPy too would compute it once for each call
         return operation
     return declare(new, signature)
 

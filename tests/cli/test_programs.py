@@ -25,7 +25,7 @@ def run(*command, cwd, **environment):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_when_installed_elsewhere(source, repository, tmp_path):
+def test_the_readme_and_the_demo_run_when_installed_elsewhere(source, repository, tmp_path):
     if source == "wheel":
         run(
             sys.executable,
@@ -49,6 +49,12 @@ def test_the_demo_runs_when_installed_elsewhere(source, repository, tmp_path):
     assert kernels[0] == kernels[1] != set()
 
     path = os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
+    (example,) = re.findall(r"```python\n(.*?)```", (repository / "README.md").read_text(), re.S)
+    (tmp_path / "example.py").write_text(f"{example}    print(gm.__file__, gm.__version__)\n")
+    printed = run(sys.executable, "example.py", cwd=tmp_path, PYTHONPATH=path).split()
+    (metadata,) = site.glob("graphmgpu-*.dist-info")
+    assert printed[:2] == ["True", str(site / "graphmgpu/__init__.py")]
+    assert metadata.name == f"graphmgpu-{printed[2]}.dist-info"
     output = run(site / "bin/graphmgpu", "demo", "--size", "600", cwd=tmp_path, PYTHONPATH=path)
     assert re.match(r"\d+ workers? on .*n = 600", output)
     assert re.findall(r"^(\w+) .*FLOP/s +error \d\.\de-1[4-7]$", output, re.MULTILINE) == [

@@ -4,7 +4,6 @@ import doctest
 import re
 import shlex
 import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -70,13 +69,8 @@ def test_no_example_for_newcomers_is_left_out(name):
     assert set(re.findall(r"```(\w+)", (ROOT / "docs" / name).read_text())) <= {"pycon", "sh"}
 
 
-def test_the_program_in_the_readme():
-    (example,) = blocks(ROOT / "README.md", "python")
-    Path("example.py").write_text(example)
-    assert subprocess.check_output([sys.executable, "example.py"], text=True) == "True\n"
-
-
 def test_the_commands_in_the_readme():
+    """Its program runs in tests/cli/test_programs.py, with the package installed elsewhere."""
     for line in "".join(blocks(ROOT / "README.md", "sh")).splitlines():
         follow(line)
     np.testing.assert_array_equal(np.load("c.npy").ravel(), [4, 38])

@@ -1,19 +1,26 @@
-"""The progress bar."""
+"""The progress bar in a terminal. `test_notebook.py` has that of a notebook."""
 
 import io
 import re
 import sys
+import threading
 import time
-from types import SimpleNamespace
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
+from dask.callbacks import Callback
+from helpers import eventually
 
 import graphmgpu as gm
+from graphmgpu.api._jobs import driven
+from graphmgpu.drivers._matrix import stage, wait
 from graphmgpu.runtime.dask import _progress
 
 pytestmark = pytest.mark.only_on_workers(2)
+
+CLEARED = "\x1b[1A\x1b[2K"  # up one line, and erase it
 
 
 class Terminal(io.StringIO):
@@ -21,42 +28,99 @@ class Terminal(io.StringIO):
         return True
 
 
-def shown(monkeypatch, stream, delay, seconds, length):
+@pytest.fixture
+def attach(monkeypatch):
+    """pytest replaces stderr when a test starts, so the test itself has to call this."""
+
+    def attached(stream, delay=0.02):
+        monkeypatch.setattr(sys, "stderr", stream)
+        monkeypatch.setenv("TERM", "xterm")
+        monkeypatch.setenv("COLUMNS", "120")
+        monkeypatch.setattr(_progress, "DELAY", delay)
+        monkeypatch.setattr(_progress, "_INTERVAL", 0.01)
+        return stream
+
+    return attached
+
+
+def slow(seconds, length=10):
     def slowly(tile):
         time.sleep(seconds / 4)
         return tile
 
-    monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(_progress, "DELAY", delay)
-    monkeypatch.setattr(_progress, "_INTERVAL", 0.02)
     rows = [da.ones(length)]
     for _ in range(4):  # each waits for the one before
         rows.append(rows[-1].map_blocks(slowly, meta=np.empty(0)))
-    assert gm.to_numpy(da.stack(rows)).sum() == 5 * length
-    return stream.getvalue()
+    return gm.asarray(da.stack(rows))
 
 
-@pytest.mark.parametrize("length", [10, 2**17])  # which the client fetches, and workers write
-def test_long_work_shows_its_rate_and_the_time_left(monkeypatch, where, length):
-    text = shown(monkeypatch, Terminal(), 0.05, 0.8, length)
-    percentages = list(map(int, re.findall(r"(\d+)%", text)))
-    assert percentages == sorted(percentages)
-    assert len(set(percentages)) > 1
-    assert re.search(r"B/s +\d.* left", text)
+WAITS = {
+    "to_numpy, fetched": lambda: gm.to_numpy(slow(0.5)),
+    "to_numpy, written by workers": lambda: gm.to_numpy(slow(0.5, 2**17)),
+    "save": lambda: gm.save("x.zarr", {"x": slow(0.5)}),
+    "wait": lambda: gm.wait(slow(0.5), slow(0)),
+    "float": lambda: float(slow(0.5).sum()),
+    "compute": lambda: slow(0.5).compute(),
+}
 
 
-def test_it_is_silent_for_short_work_and_in_a_pipe(monkeypatch, where):
-    assert shown(monkeypatch, Terminal(), 30, 0, 10) == ""
-    assert shown(monkeypatch, io.StringIO(), 0.01, 0.2, 10) == ""
+@pytest.mark.parametrize("name", WAITS)
+def test_long_work_shows_how_far_it_is(attach, where, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    terminal, callbacks = attach(Terminal()), set(Callback.active)
+    WAITS[name]()
+    text = terminal.getvalue()
+    assert len(set(re.findall(r"(\d+)%, [\d:]+ so far, .*? left", text))) > 1
+    assert ("saving" if name == "save" else "computing") in text
+    assert ("B/s" in text) == name.startswith(("to_numpy", "save"))
+    assert text.endswith(CLEARED)
+    assert Callback.active == callbacks
 
 
-def test_a_notebook_gets_html_that_is_cleared_at_the_end(monkeypatch):
-    updates = []
-    cell = SimpleNamespace(update=updates.append)
-    module = SimpleNamespace(HTML=str, display=lambda *_, **__: cell)
-    monkeypatch.setitem(sys.modules, "IPython.display", module)
-    monkeypatch.setattr(_progress, "is_kernel", lambda: True)
-    assert shown(monkeypatch, io.StringIO(), 0.05, 0.4, 10) == ""
-    assert "<progress" in updates[-2]
-    assert updates[-1] == ""
+def test_it_is_silent_for_short_work_in_a_pipe_and_when_turned_off(attach, where):
+    terminal = attach(Terminal(), delay=30)
+    gm.wait(slow(0))
+    pipe = attach(io.StringIO())
+    gm.wait(slow(0.1))
+    attach(terminal)
+    with dask.config.set({"graphmgpu.progress": False}):
+        gm.wait(slow(0.1))
+    assert terminal.getvalue() == pipe.getvalue() == ""
+
+
+def test_short_calls_start_no_thread(attach, monkeypatch):
+    attach(Terminal(), delay=30)
+    gm.to_numpy(gm.matmul(np.eye(2), np.eye(2)))
+    started = []
+    monkeypatch.setattr(threading.Thread, "start", started.append)
+    assert float(gm.wait(gm.matmul(np.eye(2), np.eye(2))).sum()) == 2
+    assert not started
+
+
+def test_a_driver_names_its_stages_however_short_their_waits(attach):
+    terminal = attach(Terminal())
+
+    def driver(x):
+        with stage("[bold]iterating") as iteration:
+            iteration.report(0.25)
+            with stage("round 1"):
+                eventually(lambda: wait(x * 2) and "round 1" in terminal.getvalue())
+        return x * 3
+
+    driven(driver, None, False, np.eye(2))
+    assert re.search(r"\[bold\]iterating: round 1 .* 25%", terminal.getvalue())
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_a_failure_clears_the_bar_and_the_next_wait_has_one(attach, error):
+    terminal = attach(Terminal())
+
+    def fail_once_shown(label):
+        with stage(label):
+            eventually(lambda: label in terminal.getvalue())
+            raise error
+
+    for label in "first", "second":
+        with pytest.raises(error):
+            fail_once_shown(label)
+        assert terminal.getvalue().endswith(CLEARED)

@@ -1,125 +1,148 @@
-"""A progress bar for a graph that takes long, where somebody is there to see it."""
+"""Shows progress once the main thread has waited for a second, if somebody is there to see it.
 
+The caller only notes its stages in a list. One background thread watches the clock, asks how far
+the work is, and draws. So a short call starts no thread and imports nothing.
+"""
+
+import os
 import sys
+import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from math import ceil
-from threading import Event, Thread
-from typing import Any
 
-from dask.callbacks import Callback
-from dask.typing import Key
+import dask
 from dask.utils import format_bytes
-from distributed import Client, Scheduler
+from distributed import Client
 from distributed.utils import is_kernel
 
-from graphmgpu.runtime.dask._graphs import array_name
-from graphmgpu.runtime.dask._placement import place_of
-from graphmgpu.runtime.dask._replicas import hold, make_room
+from graphmgpu.runtime.dask._progress_bars import in_notebook, in_terminal
+from graphmgpu.runtime.dask._task_counts import TaskCount
 
-DELAY = 1.0  # seconds
-_INTERVAL = 0.25
-_UNFINISHED = "waiting", "queued", "no-worker", "processing"
-_ERRANDS = hold, make_room  # they take no time, and would outnumber the work
+DELAY, _INTERVAL = 1.0, 0.25  # seconds
+_LARGEST_NUMBER = 16  # bytes; the rate at which a single number is made means nothing
 
 
-def _unfinished(groups: Collection[str], dask_scheduler: Scheduler) -> int | None:
-    """None until the graph has arrived."""
-    found = [group for name in groups if (group := dask_scheduler.task_groups.get(name))]
-    counts = (
-        count for group in found for state, count in group.states.items() if state in _UNFINISHED
+@dataclass
+class Stage:
+    label: str
+    #: Gives the part of the stage that is done, from 0 to 1, or None if that is not known.
+    part_done: Callable[[], float | None] | None = None
+    size: int = 0  # bytes that it delivers
+    start: float = field(default_factory=time.monotonic)
+
+    def report(self, part: float) -> None:
+        """Say how far the stage is. The bar otherwise follows each graph that runs inside it."""
+        self.part_done = lambda: part
+
+
+class _Wait:
+    """The stages that the caller is in, from the outermost."""
+
+    def __init__(self) -> None:
+        self.stages, self.start = list[Stage](), time.monotonic()
+        self.is_over, self.showing = threading.Event(), threading.Lock()
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.wait, self._has_news = _Wait(), threading.Event()
+        threading.Thread(target=self._watch, name="graphmgpu-progress", daemon=True).start()
+
+    def begin(self) -> _Wait:
+        self.wait.is_over.set()  # an interrupt may have kept its last stage from doing so
+        self.wait = _Wait()
+        self._has_news.set()
+        return self.wait
+
+    def _watch(self) -> None:
+        while self._has_news.wait():
+            self._has_news.clear()
+            time.sleep(_INTERVAL)  # or each call of a quick loop would wake this thread
+            if not (wait := self.wait).is_over.wait(wait.start + DELAY - time.monotonic()):
+                threading.Thread(target=_show, args=(wait,), daemon=True).start()
+                wait.is_over.wait()
+
+
+@cache
+def _watcher(_process: int) -> _Watcher:
+    """A forked child needs a thread of its own."""
+    return _Watcher()
+
+
+def _is_seen() -> bool:
+    """Tasks run in other threads, so a worker never draws."""
+    return (
+        threading.current_thread() is threading.main_thread()
+        and (is_kernel() or _is_terminal())
+        and dask.config.get("graphmgpu.progress", True) not in (False, "off")
     )
-    return sum(counts) or None
+
+
+def _is_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # it is None, closed, or an object that only writes
+        return False
 
 
 @contextmanager
-def progress(
-    label: str, size: int, tasks: Mapping[Key, Any], client: Client | None
-) -> Iterator[None]:
-    """`tasks` are the graph's, and `size` is the bytes of its result."""
-    if not (is_kernel() or (sys.stderr and sys.stderr.isatty())):
+def stage(label: str) -> Iterator[Stage]:
+    """Names the work in a block. Stages may nest, and the bar then has all their labels.
+    The outermost starts the clock, so a loop of short waits inside it shows progress too.
+    """
+    own = Stage(label)
+    if not _is_seen():
+        yield own
+        return
+    watcher = _watcher(os.getpid())
+    wait = watcher.wait if watcher.wait.stages else watcher.begin()
+    outer = wait.stages
+    try:
+        wait.stages = [*outer, own]
+        yield own
+    finally:
+        wait.stages = outer
+        if not outer:
+            wait.is_over.set()
+            with wait.showing:  # the bar is gone before the caller prints anything
+                pass
+
+
+@contextmanager
+def counting_tasks(client: Client | None, size: int = 0) -> Iterator[None]:
+    """A stage that waits for one graph, which delivers `size` bytes."""
+    if not _is_seen():
         yield
         return
-    places = ((key, place_of(task)) for key, task in tasks.items())
-    groups = Counter(array_name(key) for key, x in places if not (x and x.function in _ERRANDS))
-    total, over = max(1, groups.total()), Event()
-    with ExitStack() as stack:
-        if client is None:
-            part_done = stack.enter_context(_counting())
-        else:
-
-            def part_done() -> float:
-                left = client.run_on_scheduler(_unfinished, list(groups))
-                return 0.0 if left is None else 1 - left / total
-
-        thread = Thread(target=_show, args=(label, size, part_done, over), daemon=True)
-        thread.start()
-        stack.callback(thread.join)
-        stack.callback(over.set)
+    with stage("") as own, (count := TaskCount(client)).listening():
+        own.part_done, own.size = count, size
         yield
 
 
-@contextmanager
-def _counting() -> Iterator[Callable[[], float]]:
-    part = 0.0
-
-    def count(_key: Key, _result: object, _graph: object, state: Any, _worker: object) -> None:
-        nonlocal part
-        done = len(state["finished"])
-        part = done / (done + sum(len(state[kind]) for kind in ("ready", "waiting", "running")))
-
-    with Callback(posttask=count):
-        yield lambda: part
-
-
-def _show(label: str, size: int, part_done: Callable[[], float], over: Event) -> None:
-    start = time.monotonic()
-    if over.wait(DELAY):
-        return
-    with _in_notebook(label) if is_kernel() else _in_terminal(label) as draw:
-        part = 0.0
-        while True:
-            with suppress(OSError):  # a lost scheduler is for the computation itself to report
-                part = max(part, part_done())
-            if rate := part / (time.monotonic() - start):
-                left = timedelta(seconds=ceil((1 - part) / rate))
-                draw(part, f"{format_bytes(int(rate * size))}/s  {left} left")
-            else:
-                draw(0, "starting")
-            if over.wait(_INTERVAL):
-                return
+def _show(wait: _Wait) -> None:
+    """It has a thread of its own, so that a failure to draw ends this bar alone."""
+    with wait.showing:
+        if wait.is_over.is_set():
+            return
+        with in_notebook() if is_kernel() else in_terminal() as draw:
+            while stages := wait.stages:
+                label = ": ".join(each.label for each in stages if each.label) or "computing"
+                draw(label, *_part_and_pace(stages, wait.start))
+                wait.is_over.wait(_INTERVAL)
 
 
-@contextmanager
-def _in_terminal(label: str) -> Iterator[Callable[[float, str], None]]:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn
-
-    with Progress(
-        label,
-        BarColumn(),
-        TaskProgressColumn(),
-        "{task.description}",
-        console=Console(stderr=True),
-        transient=True,
-        auto_refresh=False,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as bar:
-        task = bar.add_task("", total=1)
-        yield lambda part, pace: bar.update(task, completed=part, description=pace, refresh=True)
-
-
-@contextmanager
-def _in_notebook(label: str) -> Iterator[Callable[[float, str], None]]:
-    """rich would need ipywidgets."""
-    from IPython.display import HTML, display
-
-    cell = display(HTML(""), display_id=True)
-    yield lambda part, pace: cell.update(
-        HTML(f'{label} <progress value="{part:.3f}"></progress> {part:.0%} {pace}')
-    )
-    cell.update(HTML(""))
+def _part_and_pace(stages: list[Stage], start: float) -> tuple[float | None, str]:
+    measured = next((each for each in stages if each.part_done), stages[0])
+    part, now = measured.part_done() if measured.part_done else None, time.monotonic()
+    elapsed = f"{timedelta(seconds=int(now - start))} so far"
+    if not part:
+        return None, elapsed
+    rate = part / (now - measured.start)
+    speed = f"{format_bytes(int(rate * measured.size))}/s, " * (measured.size > _LARGEST_NUMBER)
+    left = timedelta(seconds=ceil((1 - part) / rate))
+    return part, f"{part:.0%}, {elapsed}, {speed}{left} left"
