@@ -4,6 +4,7 @@ The names and keywords of the functions are read from CuPy's source, which is ne
 """
 
 import ast
+import gc
 import sys
 from functools import cache, partial
 from importlib.machinery import PathFinder
@@ -48,7 +49,7 @@ _SCALARS = bool, int, float, complex, np.bool_, np.number
 
 #: The bytes of each living array that is no view, by its id.
 allocated = {}
-_parsing = RLock()  # Python 3.11's parser can fail if two threads use it at once
+_parsing = RLock()
 
 
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
@@ -242,8 +243,21 @@ def _source(module):
     """The statements of one of CuPy's modules, or None for a compiled one."""
     path = Path(PathFinder.find_spec("cupy").origin).parent.parent.joinpath(*module.split("."))
     files = [each for each in (path / "__init__.py", path.with_suffix(".py")) if each.exists()]
+    return _parsed(files[0].read_text()).body if files else None
+
+
+def _parsed(text):
+    """Python 3.11 fails if a collection lets another thread parse meanwhile, as one does that
+    formats a traceback (python/cpython#106905).
+    """
     with _parsing:
-        return ast.parse(files[0].read_text()).body if files else None
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return ast.parse(text)
+        finally:
+            if collecting:
+                gc.enable()
 
 
 @cache
