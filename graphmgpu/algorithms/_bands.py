@@ -2,8 +2,8 @@
 B = A inv(R) and uses those at once, so B is never stored.
 
 The `divisor` R and the `noise` are those of `kernels._preconditioners`. Without them, or if the
-lazy flag `needed` is false, B is A itself. The columns of a right-hand side are scaled by any
-`shifts`, which `kernels._ranges` explains.
+lazy flag `needed` is false, B is A itself. A right-hand side is scaled as `kernels._ranges` says,
+if the `sizes` of its columns are given.
 """
 
 from collections import Counter
@@ -39,7 +39,7 @@ class _Bands:
         divisor: Operand | None = None,
         noise: Operand | None = None,
         needed: Operand | None = None,
-        shifts: Operand | None = None,
+        sizes: Operand | None = None,
     ) -> None:
         """A task has so many `entries` beside its rows of A. The result is declared already."""
         self._p, machine, dtype = p, p.options.machine, p.options.dtype
@@ -49,7 +49,7 @@ class _Bands:
             noise and p.input("noise", noise),
         )
         self._needed, self._load = _whole(p, "needed", needed), Counter[int]()
-        self._shifts, n = _whole(p, "shifts", shifts), a.shape[1]
+        self._sizes, n = _whole(p, "sizes", sizes), a.shape[1]
         self._scratch = (entries + 2 * n * widest(rows) + n * n) * dtype.itemsize
         machine.require(self._scratch)
         #: How many tasks a worker has room to run at once.
@@ -62,7 +62,7 @@ class _Bands:
         """Those of the kernels' `Band`."""
         columns = range(self._A.operand.shape[1])
         noise = noise_in(self._noise, i, columns) if self._noise else None
-        return self._A[i, columns], self._divisor, noise, self._needed, self._shifts
+        return self._A[i, columns], self._divisor, noise, self._needed, self._sizes
 
     def owner(self, i: range) -> int:
         """Of the workers that have a part of a band, the one that has been given the fewest."""
@@ -106,7 +106,7 @@ def sums(
             own.append(value)
 
 
-def sizes(p: Program, b: Operand) -> None:
+def sizes_by_band(p: Program, b: Operand) -> None:
     """A row for each band of b, with the largest entry of each column."""
     rows, columns, dtype = for_bands(p.options, b, 0), range(b.shape[1]), p.options.dtype
     B = p.input("b", b, rows, (0, len(columns)))
@@ -118,7 +118,7 @@ def sizes(p: Program, b: Operand) -> None:
 
 
 def product(p: Program, a: Operand, y: Operand, *preconditioner: Operand | None) -> None:
-    """B y, with the shifts of y's columns undone."""
+    """B y, with the scaling of y's columns undone."""
     (n, columns), rows = y.shape, for_bands(p.options, a, y.shape[1])
     R = p.result(Tiling((rows, (0, columns))))
     bands, Y = _Bands(p, a, rows, n * columns, *preconditioner), _whole(p, "y", y)

@@ -52,13 +52,13 @@ def tall_lstsq(a: Matrix, b: Matrix, *, rcond: float, epsilon: float) -> list[Ma
     require_room(shape)
     r, c, sums, preconditioner = streamed_cholesky_qr(a, b if b.shape[1] else None)
     first, second, rank, *refinements = _pseudoinverse(r, c, rcond, epsilon)
-    if (shifts := preconditioner.shifts) is None:  # b has no columns
+    if (sizes := preconditioner.sizes) is None:  # b has no columns
         return fused(a.H @ b, rank, r, of=[a, b])
-    (x,) = on_one_device(small.solution, first, second, rank, sums, shifts, gives=[shape])
+    (x,) = on_one_device(small.solution, first, second, rank, sums, sizes, gives=[shape])
 
     def refined(x: Matrix) -> list[Matrix]:
         residual = run("refine", options(), _bands.sums, a, b, x, *preconditioner)  # B^H (b - A x)
-        operands = first, second, rank, residual, shifts, x
+        operands = first, second, rank, residual, sizes, x
         return on_one_device(small.corrected, *operands, gives=[shape])
 
     for is_needed in refinements:
@@ -71,9 +71,8 @@ def wide_lstsq(a: Matrix, b: Matrix, *, rcond: float, epsilon: float) -> list[Ma
     require_room(b.shape)
     r, c, _, preconditioner = streamed_cholesky_qr(a.H)
     first, second, rank, *_ = _pseudoinverse(r, c, rcond, epsilon)
-    gives = b.shape, (1, b.shape[1])
-    y, shifts = on_one_device(small.multipliers, first, second, rank, b, gives=gives)
-    preconditioner = preconditioner._replace(shifts=shifts)
+    (y,) = on_one_device(small.multipliers, first, second, rank, b, gives=[b.shape])
+    preconditioner = preconditioner._replace(sizes=b)
     return [run("matmul", options(), _bands.product, a.H, y, *preconditioner), rank, r]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from graphmgpu.algorithms import _bands, _copies, _sketches
 from graphmgpu.drivers._basics import on_one_device, require_room
 from graphmgpu.drivers._matrix import Matrix, job, options, run, running
-from graphmgpu.kernels import _preconditioners, _ranges
+from graphmgpu.kernels import _preconditioners
 from graphmgpu.plan._conditions import when
 from graphmgpu.plan._data import Generated
 from graphmgpu.plan._fusion import in_one_task
@@ -32,7 +32,8 @@ class Preconditioner(NamedTuple):
     divisor: Matrix
     noise: Matrix  # for as many first rows of A
     needed: Matrix | None = None
-    shifts: Matrix | None = None  # of a right-hand side's columns, as in `kernels._ranges`
+    #: Its columns have the largest entries of a right-hand side's, which set their scales.
+    sizes: Matrix | None = None
 
 
 def suits_one_device(a: Matrix) -> bool:
@@ -64,11 +65,6 @@ def in_double_precision() -> Iterator[None]:
 def gram(a: Matrix, b: Matrix | None = None, by: Preconditioner | None = None) -> Matrix:
     """A^H A with any A^H b beside it. With a preconditioner, B takes the place of A."""
     return run("gram", options(), _bands.sums, a, b, None, *by or ())
-
-
-def column_shifts(b: Matrix) -> Matrix:
-    sizes = run("sizes", options(tile=None), _bands.sizes, b)
-    return on_one_device(_ranges.column_shifts, sizes, gives=[(1, b.shape[1])])[0]
 
 
 def is_nearly_singular(gram: Matrix, *, least: float = ONE_STEP_FROM) -> Matrix:
@@ -108,7 +104,7 @@ def streamed_cholesky_qr(
     """Randomized CholeskyQR without its Q, so that B exists only band by band.
 
     Returns R in `dtype`, the Cholesky factor C of B^H B, the sums B^H [B b], and what makes B.
-    Any b is shifted only along with A's division, since `is_nearly_singular` also finds sums that
+    Any b is scaled only along with A's division, since `is_nearly_singular` also finds sums that
     are out of range.
     """
     own = gram(a, b) if is_stored(a) else None
@@ -116,15 +112,15 @@ def streamed_cholesky_qr(
 
     def preconditioned() -> list[Matrix]:
         divisor, noise, r0 = preconditioner(a)
-        shifts = [column_shifts(b)] if b else []
-        sums = checked(gram(a, b, Preconditioner(divisor, noise, None, *shifts)))
-        return [sums, divisor, noise, r0, *shifts]
+        sizes = [run("sizes", options(tile=None), _bands.sizes_by_band, b)] if b else []
+        sums = checked(gram(a, b, Preconditioner(divisor, noise, None, *sizes)))
+        return [sums, divisor, noise, r0, *sizes]
 
     zeros = [None] * (4 if b else 3)
-    sums, divisor, noise, r0, *shifts = when(is_ill, preconditioned, otherwise=[own, *zeros])
+    sums, divisor, noise, r0, *sizes = when(is_ill, preconditioned, otherwise=[own, *zeros])
     c = small_cholesky(sums)
     (r,) = when(is_ill, lambda: [small_product(c, r0, dtype)], otherwise=[c])
-    return r, c, sums, Preconditioner(divisor, noise, is_ill, *shifts)
+    return r, c, sums, Preconditioner(divisor, noise, is_ill, *sizes)
 
 
 def fused(*results: Matrix, of: list[Matrix]) -> list[Matrix]:

@@ -14,7 +14,7 @@ from graphmgpu.backends._sums import (
     projections,
     subtract_product,
 )
-from graphmgpu.kernels._ranges import powers
+from graphmgpu.kernels._ranges import column_scales
 from graphmgpu.program._dtypes import INDEX, Arithmetic
 from graphmgpu.program._steps import Form
 from graphmgpu.runtime.device._process import device
@@ -36,7 +36,7 @@ class Band(NamedTuple):
     divisor: LazyView | None
     noise: LazyView | None  # for as many first rows
     needed: LazyView | None
-    shifts: LazyView | None  # of the columns of the right-hand side and the solution
+    sizes: LazyView | None  # its columns have the largest entries of the right-hand side's
 
 
 class _Rows:
@@ -61,12 +61,13 @@ class _Rows:
         """Record so many real flops for each entry of the band."""
         self._queue.flops += self.values.size * columns * (4 if self._dtype.kind == "c" else 1)
 
-    def shift(self, x: Tile | None, sign: int = 1) -> None:
-        """Scale the columns of x in place, or with a sign of -1 undo that."""
-        if self._band.shifts and x is not None:
-            shifts = self.read(self._band.shifts)
+    def scale(self, x: Tile | None, undo: bool = False) -> None:
+        """Multiply the columns of x by the scales of the right-hand side, or divide them."""
+        if self._band.sizes and x is not None:
+            sizes = self.read(self._band.sizes)
             with self._queue.computing() as compute:
-                compute.call(lambda: np.multiply(x, powers(sign * shifts), out=x))
+                scales = compute.call(column_scales, compute, sizes)
+                compute.call(lambda: np.multiply(x, 1 / scales if undo else scales, out=x))
 
     def divide(self) -> None:
         if self._divisor is None:
@@ -132,8 +133,8 @@ def band_sums(
         *paired, n, width = form.shape
         own = queue.empty((n, width), form.dtype)
         right, solution = (copy_of(queue, y, form.dtype) if y else None for y in (b, x))
-        band.shift(right)
-        band.shift(solution)
+        band.scale(right)
+        band.scale(solution)
         with queue.computing() as compute:
             compute.combine(own, 0)
             if x:
@@ -184,6 +185,6 @@ def band_product(
             right = band.read(y)
             with queue.computing() as compute:
                 compute.gemm(1, band.values, right, 0, result)
-            band.shift(result, -1)
+            band.scale(result, undo=True)
             band.count(2 * result.shape[1])
         return Output(queue, result, form).close()

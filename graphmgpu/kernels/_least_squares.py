@@ -18,7 +18,7 @@ import numpy as np
 from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._sums import subtract_product
 from graphmgpu.kernels._decompositions import identity_like, require_finite
-from graphmgpu.kernels._ranges import column_shifts, powers
+from graphmgpu.kernels._ranges import column_scales
 
 #: Each step of iterative refinement is taken if the spread or the inflation is above its limit,
 #: for a solution in double precision. A step multiplies the error by epsilon times the inflation.
@@ -61,19 +61,18 @@ def factors(rcond: float, epsilon: float, stream: Stream, t: Tile, c: Tile) -> t
 
 
 @np.errstate(all="ignore")
-def solution(
-    stream: Stream, first: Tile, second: Tile, rank: int, sums: Tile, shifts: Tile
-) -> Tile:
-    """From the factors, and the shifted B^H b beside the Gram matrix."""
-    return _mapped(stream, first, second, rank, sums[:, len(sums) :]) * powers(-shifts)
+def solution(stream: Stream, first: Tile, second: Tile, rank: int, sums: Tile, sizes: Tile) -> Tile:
+    """From the factors, the scaled B^H b beside the Gram matrix, and the sizes of b's columns."""
+    x = _mapped(stream, first, second, rank, sums[:, len(sums) :])
+    return x * (1 / column_scales(stream, sizes))
 
 
 @np.errstate(all="ignore")
 def corrected(
-    stream: Stream, first: Tile, second: Tile, rank: int, sums: Tile, shifts: Tile, x: Tile
+    stream: Stream, first: Tile, second: Tile, rank: int, sums: Tile, sizes: Tile, x: Tile
 ) -> Tile:
-    """A step of refinement, from the factors and the shifted B^H (b - A x)."""
-    return x + _mapped(stream, first, second, rank, sums) * powers(-shifts)
+    """A step of refinement, from the factors and the scaled B^H (b - A x)."""
+    return x + _mapped(stream, first, second, rank, sums) * (1 / column_scales(stream, sizes))
 
 
 def _mapped(stream: Stream, first: Tile, second: Tile, rank: int, sums: Tile) -> Tile:
@@ -83,29 +82,26 @@ def _mapped(stream: Stream, first: Tile, second: Tile, rank: int, sums: Tile) ->
 
 
 @np.errstate(all="ignore")
-def multipliers(stream: Stream, first: Tile, second: Tile, rank: int, b: Tile) -> tuple[Tile, Tile]:
-    """The y for which B y is the shifted solution of least norm for the wide matrix A^H, and the
-    shifts.
-    """
-    b *= powers(shifts := column_shifts(stream, b))
+def multipliers(stream: Stream, first: Tile, second: Tile, rank: int, b: Tile) -> Tile:
+    """The y for which B y is the scaled solution of least norm for the wide matrix A^H."""
+    b *= column_scales(stream, b)
     if rank == len(first):
-        return _solved(stream, second, _solved(stream, first, b, adjoint=True)), shifts
-    return second @ (first.conj().T @ b), shifts
+        return _solved(stream, second, _solved(stream, first, b, adjoint=True))
+    return second @ (first.conj().T @ b)
 
 
 @np.errstate(all="ignore")
 def lstsq(rcond: float, stream: Stream, a: Tile, b: Tile) -> tuple[Tile, int]:
     """The solution of least norm and the rank, for a matrix of any shape."""
     require_finite(a)
-    of_a, of_b = column_shifts(stream, a.reshape(a.size, 1)), column_shifts(stream, b)
-    a *= powers(of_a)
-    b *= powers(of_b)
+    a *= (of_a := column_scales(stream, a.reshape(a.size, 1)))
+    b *= (of_b := column_scales(stream, b))
     if isinstance(a, np.ndarray) and np.isfinite(b).all():  # LAPACK needs no singular vectors
         x, _, count, _ = np.linalg.lstsq(a, b, rcond)
-        return x * powers(of_a - of_b), int(count)
+        return x * (of_a / of_b), int(count)
     v, u, rank = _truncated_svd(rcond, stream, a)
     x = v @ (u.conj().T @ b)
     for _ in REFINING_FROM if x.size and a.size else ():
         subtract_product(residual := b.copy(), a, x)
         x += v @ (u.conj().T @ residual)
-    return x * powers(of_a - of_b), rank
+    return x * (of_a / of_b), rank

@@ -1,15 +1,15 @@
 """Exact scaling that keeps a least-squares problem away from overflow and underflow.
 
 As in LAPACK's gelsd, only entries near an end of a double's range are scaled, and only a little, so
-the solution of the scaled problem is in range whenever the true one is. A *shift* is the exponent
-of the power of two by which a column is multiplied. The arrays are NumPy's or CuPy's.
+the solution of the scaled problem is in range whenever the true one is. The arrays are NumPy's or
+CuPy's.
 """
 
 import numpy as np
 
 from graphmgpu.backends._base import Stream, Tile
 
-_LARGE, _SMALL, _SHIFT = 2.0**900, 2.0**-900, 128
+_LIMIT, _SCALE = 2.0**900, 2.0**128
 
 
 @np.errstate(all="ignore")
@@ -20,12 +20,8 @@ def column_sizes(_: Stream, x: Tile) -> Tile:
     return abs(x).max(axis=0, keepdims=True)
 
 
-def column_shifts(stream: Stream, x: Tile) -> Tile:
+def column_scales(stream: Stream, x: Tile) -> Tile:
+    """The power of two by which each column is to be multiplied. It is 1 for a column of zeros."""
     sizes = column_sizes(stream, x)
-    return np.where(sizes > _LARGE, -_SHIFT, np.where(sizes < _SMALL, _SHIFT, 0))
-
-
-def powers(shifts: Tile) -> Tile:
-    """Two to the power of each shift. Those may have any dtype, as they travel in the job's."""
-    exponents = shifts.real.astype(np.int32)
-    return np.ldexp(np.ones_like(exponents, np.float64), exponents)
+    is_tiny = (sizes > 0) & (sizes < 1 / _LIMIT)
+    return np.where(sizes > _LIMIT, 1 / _SCALE, np.where(is_tiny, _SCALE, 1.0))
