@@ -57,7 +57,8 @@ kernels: $(CUDA12)
 # Apart from the environment, and for CUDA 12, which compiles for the widest range of cards.
 $(CUDA12): | $(INSTALLED)
 	$(INSTALL) --no-deps --no-compile --target $@ 'cupy-cuda12x==14.2.*' \
-	  'nvidia-cuda-nvrtc-cu12==12.9.*' cuda-pathfinder 'dask-cuda==26.10.*'
+	  'nvidia-cuda-nvrtc-cu12==12.9.*' 'nvidia-cuda-runtime-cu12==12.9.*' \
+	  cuda-pathfinder 'dask-cuda==26.10.*'
 
 faults: $(INSTALLED)
 	GRAPHMGPU_TEST_FAULTS=50 $(VENV)/bin/python -m pytest tests/runtime/test_losses.py -k random_moments -s

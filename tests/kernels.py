@@ -18,11 +18,13 @@ from unittest.mock import Mock, patch
 
 import cupy
 import numpy as np
+from chains_of_kernels import chains
 from cupy._core.core import _get_cccl_include_options
 from cupy.cuda import compiler, nvrtc
 from cupy_backends.cuda import libs
 
 from graphmgpu.backends._cuda import _kernels, _lending
+from graphmgpu.backends._cuda._elementwise import _source
 from graphmgpu.backends._cuda._int8 import _kernels as int8
 from graphmgpu.backends._cuda._sparse import _factor, _levels, _product
 from graphmgpu.backends._discovery import oldest_capability
@@ -92,6 +94,9 @@ def requests():
 
     with patch.object(cupy, "RawModule", note):
         launch_everything()
+    entries = {"map_entries"}, {"fold_entries", "fold_splits"}
+    for chain in chains(map(np.dtype, "eD")):
+        found[_source.source_of(chain), _source.OPTIONS] = entries[len(chain.links) == 1]
     return found
 
 
@@ -106,6 +111,7 @@ def main():
     for library in CUPY.parent.glob("nvidia/cuda_nvrtc/lib/libnvrtc.so.*"):
         ctypes.CDLL(library)  # CuPy looks for it only in an environment's own packages
     headers = *_get_cccl_include_options(), f"-I{CUPY / '_core/include'}"
+    headers += (f"-I{CUPY.parent / 'nvidia/cuda_runtime/include'}",)
     asked, version = requests(), nvrtc.getVersion()
     instances = set().union(*asked.values())
     if missing := left_out(instances | {"hopper_products"}):  # which is compiled below

@@ -1,13 +1,12 @@
 """Work on each entry by itself, with a reduction at its end if there is one."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
+from graphmgpu.backends._expression import FEWEST_ENTRIES, STATE_BYTES, Expression, Term
 from graphmgpu.kernels import _elementwise
-from graphmgpu.kernels._elementwise import Expression, Term
 from graphmgpu.program._dtypes import Scalar
 from graphmgpu.program._machine import running_bytes
 from graphmgpu.program._matrix import Block, Index, TiledMatrix, spans_of
@@ -17,9 +16,8 @@ from graphmgpu.program._steps import Effort, Shape
 from graphmgpu.program.tiling._edges import Edges, Tiling, counts, edges_of, regular, widest
 
 _MOST_PARTS = 64  # that one task combines
-#: The most entries in a band. On the host, a band stays in the processor's cache. On a device, it
-#: takes far longer than the launch of a CUDA kernel.
-BAND_ENTRIES = {False: 2**16, True: 2**25}
+#: The most entries in a band, which should stay in the processor's cache.
+BAND_ENTRIES = 2**16
 
 
 class Reduction(NamedTuple):
@@ -27,11 +25,11 @@ class Reduction(NamedTuple):
 
     axes: tuple[int, ...]
     keepdims: bool
-    #: Reduces parts that lie side by side to one.
-    combine: Callable[..., Any]
-    #: Makes the result's tile from the part for all entries, unless it is that part.
-    finish: Callable[..., Any] | None = None
-    #: A part has these axes before the others, if it has several numbers for each entry.
+    #: Reduces parts that lie side by side to one. It takes each field as an argument.
+    combine: Term
+    #: Makes the result's tile from the fields of the part for all entries, unless it is that part.
+    finish: Term | None = None
+    #: A part has this axis before the others, if it has several numbers for each entry.
     fields: Shape = ()
 
 
@@ -51,7 +49,7 @@ def elementwise(
     # Each tile is made where an operand has the same tile, by preference on a device.
     alike = (X for X in inputs if isinstance(X, TiledMatrix) and X.operand.chunks == chunks)
     lead = min(alike, key=lambda X: not X.operand.on_device, default=None)
-    tree = _Tree(p, edges, terms, reduction) if reduction else None
+    tree = _Tree(p, edges, reduction) if reduction else None
     R = tree.levels[0] if tree else p.result(Tiling(edges))
     usual_owner = p.options.machine.owners(counts(*edges))
     for index, tile in _tiles(map(spans_of, edges)):
@@ -60,7 +58,7 @@ def elementwise(
         if tree:
             tree.add(0, index, terms, tuple(map(len, tile)), blocks, owner)
         else:
-            _call(p, R[tile], terms, None, blocks, owner)
+            _call(p, R[tile], Expression(terms, 0), blocks, owner)
     if tree:
         tree.combine()
 
@@ -76,14 +74,12 @@ class _Tree:
     result.
     """
 
-    def __init__(
-        self, p: Program, edges: tuple[Edges, ...], terms: tuple[Term, ...], reduction: Reduction
-    ) -> None:
-        self._p, self._reduction, self._last = p, reduction, terms[-1]
-        axes, keepdims, _, _, fields = reduction
+    def __init__(self, p: Program, edges: tuple[Edges, ...], reduction: Reduction) -> None:
+        self._p, self._reduction = p, reduction
+        axes, keepdims, combine, _, fields = reduction
         size = prod(fields) * prod(widest(x) for at, x in enumerate(edges) if at not in axes)
         room = p.options.machine.panel_bytes(p.options.on_device) // 2
-        most = max(2, min(_MOST_PARTS, room // max(1, size * self._last.dtype.itemsize)))
+        most = max(2, min(_MOST_PARTS, room // max(1, size * combine.dtype.itemsize)))
 
         def cut(parts: dict[int, int]) -> tuple[Edges, ...]:
             return tuple(regular(parts[at], 1) if at in parts else x for at, x in enumerate(edges))
@@ -97,7 +93,7 @@ class _Tree:
         result = p.result(Tiling(cut(dict.fromkeys(axes, 1))), shown)
         while prod(parts.values()) > 1:
             tiling = Tiling((*((0, n) for n in fields), *cut(parts)))
-            self.levels.append(p.temporary(f"parts{len(self.levels)}", tiling, self._last.dtype))
+            self.levels.append(p.temporary(f"parts{len(self.levels)}", tiling, combine.dtype))
             self._fan_in.append(fan_in := dict[int, int]())
             for axis, count in parts.items():
                 fan_in[axis] = min(count, most // prod(fan_in.values()))
@@ -114,18 +110,15 @@ class _Tree:
         owner: int,
     ) -> None:
         """The call that makes one tile of a level."""
-        X, finish, (*others, last) = self.levels[level], self._reduction.finish, terms
+        X, finish = self.levels[level], None
         tile = X.tile_at(index := (*[0] * (len(X.edges) - len(index)), *index))
         if X is self.levels[-1]:
-            owner = self._p.usual_owner(tile) if level else owner
-            function = partial(_finished, finish, last.on_host) if finish else last.on_host
-            last = last._replace(on_host=function, on_device=function)
+            owner, finish = self._p.usual_owner(tile) if level else owner, self._reduction.finish
         self._owners[level, index] = owner
-        _call(self._p, tile, (*others, last), shape, blocks, owner)
+        _call(self._p, tile, Expression(terms, 0, shape, finish), blocks, owner)
 
     def combine(self) -> None:
-        function, skipped = self._reduction.combine, len(self._reduction.fields)
-        terms = (self._last._replace(on_host=function, on_device=function, inputs=(0,)),)
+        terms, skipped = (self._reduction.combine,), len(self._reduction.fields)
         for level, (X, fan_in) in enumerate(zip(self.levels, self._fan_in, strict=False)):
             cuts = (
                 spans_of(regular(x[-1], fan_in[at - skipped]) if at - skipped in fan_in else x)
@@ -133,40 +126,20 @@ class _Tree:
             )
             for index, spans in _tiles(cuts):
                 owner = self._owners[level, X.index_of(block := X[spans])]
-                self.add(level + 1, index[skipped:], terms, block.shape, [block], owner)
+                self.add(level + 1, index[skipped:], terms, block.shape[skipped:], [block], owner)
 
 
-def _finished(finish: Callable[..., Any], reduce: Callable[..., Any], *tiles: Any) -> Any:
-    return finish(reduce(*tiles))
-
-
-def _call(
-    p: Program,
-    tile: Block,
-    terms: tuple[Term, ...],
-    reduced: Shape | None,
-    blocks: list[Any],
-    owner: int,
-) -> None:
+def _call(p: Program, tile: Block, expression: Expression, blocks: list[Any], owner: int) -> None:
     """Tiles in host memory are left to the host's processor, as the bus would be slower."""
-    machine, on_device, entries = (
-        p.options.machine,
-        p.options.on_device,
-        prod(reduced or tile.shape),
-    )
-    expression = Expression(terms, entries, reduced)
+    machine, entries = p.options.machine, prod(expression.reduced or tile.shape)
     per_entry = sum(dtype.itemsize for dtype in expression.buffers()[1])
-    if not terms[-1].has_table:
-        room = running_bytes(machine.budget) // (4 * machine.lanes * max(1, per_entry))
-        most = BAND_ENTRIES[on_device and all(term.on_device for term in terms)]
-        expression = expression._replace(band=max(1, min(most, room) if per_entry else most))
+    room = running_bytes(machine.budget) // (4 * machine.lanes * max(1, per_entry))
+    band = max(1, min(BAND_ENTRIES, room) if per_entry else BAND_ENTRIES)
+    expression = expression._replace(band=entries if expression.terms[-1].has_table else band)
     effort = None
-    if on_device:
+    if p.options.on_device:
         arrays = (x for x in (tile, *blocks) if isinstance(x, Block))
-        between = sum(term.dtype.itemsize for term in terms[:-1])
-        touched = sum(prod(x.shape) * x.matrix.itemsize for x in arrays) + 2 * entries * between
-        kept = (
-            sum(terms[k].dtype.itemsize for k in expression.kept) * entries * (reduced is not None)
-        )
-        effort = Effort(touched=touched, scratch=kept + per_entry * min(entries, expression.band))
+        touched = sum(prod(x.shape) * x.matrix.itemsize for x in arrays)
+        partial = entries // FEWEST_ENTRIES * STATE_BYTES if expression.reduced else 0
+        effort = Effort(touched=touched, scratch=partial)
     p.call(tile, _elementwise.elementwise, expression, *blocks, owner=owner, effort=effort)

@@ -1,7 +1,6 @@
 """Makes arrays that are like another, and matrices with a structure."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from graphmgpu.api import _checks as check
 from graphmgpu.api._data import to_device
 from graphmgpu.arrays import _views
+from graphmgpu.arrays._cuda_code import in_cuda
 from graphmgpu.arrays._mapping import NUMBERS, filled, mapped, same
 from graphmgpu.arrays._searching import positions
 from graphmgpu.arrays._tiles import NotLazy, lazy, require_numeric, tiles_of
@@ -95,15 +95,19 @@ def triangle(upper: bool) -> Callable[..., Any]:
             raise NotLazy
         x = x if x.ndim > 1 else lazy(np.broadcast_to(x, x.shape * 2))
         sides = positions(x, -2) + k, positions(x, -1)
-        return mapped(
-            partial(_where_in_order, np.less_equal), x, *(sides if upper else sides[::-1])
-        )
+        return mapped(_where_in_order, x, *(sides if upper else sides[::-1]))
 
     return ours
 
 
-def _where_in_order(compare: np.ufunc, x: Tile, left: Tile, right: Tile) -> Tile:
-    return np.where(compare(left, right), x, x.dtype.type(0))
+@in_cuda("out0 = in1 <= in2 ? in0 : out0_type(0)")
+def _where_in_order(x: Tile, left: Tile, right: Tile) -> Tile:
+    return np.where(left <= right, x, x.dtype.type(0))
+
+
+@in_cuda("out0 = in1 == in2 ? in0 : out0_type(0)")
+def _where_equal(x: Tile, left: Tile, right: Tile) -> Tile:
+    return np.where(left == right, x, x.dtype.type(0))
 
 
 def diag(v: Any, k: int = 0) -> Any:
@@ -119,7 +123,7 @@ def diagflat(v: Any, k: int = 0) -> Array:
         return holding(filled((abs(k),) * 2, 0, x.dtype, is_resident(x)))
     rows = lazy(np.pad(x, (max(-k, 0), max(k, 0))))[:, None]
     i = positions(rows, 0)
-    return holding(mapped(partial(_where_in_order, np.equal), rows, i + k, i.T))
+    return holding(mapped(_where_equal, rows, i + k, i.T))
 
 
 def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:

@@ -12,13 +12,23 @@ from graphmgpu.arrays._mapping import NUMBERS, mapped, stand_in, taken
 from graphmgpu.arrays._searching import nonzero
 from graphmgpu.arrays._tiles import NotLazy, lazy
 from graphmgpu.backends._base import Tile
+from graphmgpu.backends._expression import Code
 from graphmgpu.graph._array import Array
+from graphmgpu.program._dtypes import BOOL, DType
 
 _UNSET: Any = object()
+_EXACT_DECIMALS = 22  # the highest power of ten that a double holds exactly
+#: CUDA code that applies a function called `each` to a real number, or to both parts of a complex.
+_OF_PARTS = {"f": "out0 = each(in0)", "c": "out0 = out0_type(each(in0.real()), each(in0.imag()))"}
+_REPLACED = """auto each = [&](auto x) {
+  return isnan(x) ? in1 : !isinf(x) ? x : x > 0 ? in2 : in3;
+};"""
+_IS_CLOSE = """out0 = (abs(in0 - in1) <= in3 + in2 * abs(in1) && isfinite(in1)) || in0 == in1
+  || (in4 && isnan(in0) && isnan(in1))"""
 
 
-def of_one_array(function: Callable[..., Any], in_cupy: bool = True) -> Callable[..., Any]:
-    return lambda x, /: mapped(function, x, in_cupy=in_cupy)
+def of_one_array(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, /: mapped(function, x)
 
 
 def where(condition: Any, x: Any = _UNSET, y: Any = _UNSET, /) -> Any:
@@ -55,17 +65,24 @@ def clip(
     bounds = taken(low), taken(high)
     dtype = np.clip(*map(stand_in, (x, *bounds))).dtype
     bounds = tuple(dtype.type(v) if isinstance(v, NUMBERS) else v for v in bounds)
-    return mapped(np.clip, x, *bounds, in_cupy=dtype.kind != "c" and _clipped, dtype=dtype)
-
-
-def _clipped(x: Tile, low: Any, high: Any) -> Tile:
-    """CuPy's own `clip` passes over bounds that are NaN."""
-    return np.minimum(np.maximum(x, low), high)
+    return mapped(np.clip, x, *bounds, dtype=dtype)
 
 
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
-    x = lazy(a)
-    return mapped(np.round, x, decimals.__index__(), in_cupy=x.dtype.kind in "fc")
+    x, decimals = lazy(a), decimals.__index__()
+    return mapped(partial(np.round, decimals=decimals), x, code=_rounding(x.dtype, decimals))
+
+
+def _rounding(dtype: DType, decimals: int) -> Code | None:
+    """NumPy scales by a power of ten, rounds, and scales back, all in the array's own dtype."""
+    if dtype.kind not in "fc" or abs(decimals) > _EXACT_DECIMALS:
+        return None
+    there, back = "*/" if decimals >= 0 else "/*"
+    rounded = f"""auto each = [](auto x) {{
+      using T = decltype(x);
+      return T(T(rint(T(x {there} T(1e{abs(decimals)})))) {back} T(1e{abs(decimals)}));
+    }};"""
+    return Code(rounded + _OF_PARTS[dtype.kind], (dtype,))
 
 
 def angle(z: Any, deg: bool = False) -> Any:
@@ -76,8 +93,12 @@ def angle(z: Any, deg: bool = False) -> Any:
 
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     inputs = [*map(taken, (a, b, rtol, atol))]
-    plain = all(isinstance(x, NUMBERS) for x in inputs[2:]) and _are_alike_floats(*inputs[:2])
-    return mapped(np.isclose, *inputs, bool(equal_nan), in_cupy=plain)
+    code = None
+    if all(isinstance(x, int | float) for x in inputs[2:]) and _are_alike_floats(*inputs[:2]):
+        own = inputs[0].dtype
+        tolerances = (np.result_type(np.finfo(own).dtype, x) for x in inputs[2:])
+        code = Code(_IS_CLOSE, (own, own, *tolerances, BOOL))
+    return mapped(np.isclose, *inputs, bool(equal_nan), code=code)
 
 
 def _are_alike_floats(a: Any, b: Any) -> bool:
@@ -113,7 +134,8 @@ def nan_to_num(
             limits.max if posinf is None else posinf,
             limits.min if neginf is None else neginf,
         )
-        result[...] = mapped(_replaced, result, *map(limits.dtype.type, values))
+        code = Code(_REPLACED + _OF_PARTS[result.dtype.kind], (result.dtype, *[limits.dtype] * 3))
+        result[...] = mapped(_replaced, result, *map(limits.dtype.type, values), code=code)
     return result if result.ndim else result[()]
 
 
@@ -138,7 +160,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 
 def choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
-    return mapped(partial(_chosen, mode), a, *choices, in_cupy=False)
+    return mapped(partial(_chosen, mode), a, *choices)
 
 
 def _chosen(mode: Any, a: Tile, *choices: Any) -> Tile:
@@ -153,7 +175,7 @@ def _table(values: Any, name: str) -> Any:
 
 
 def _looked_up(function: Any, x: Any) -> Any:
-    return mapped(function, lazy(x), in_cupy=False, has_table=True)
+    return mapped(function, lazy(x), has_table=True)
 
 
 def isin(

@@ -1,7 +1,6 @@
 """The one way in which a function is applied to each entry of arrays that broadcast."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -10,6 +9,7 @@ from dask.utils import funcname
 
 from graphmgpu.algorithms._elementwise import Reduction, elementwise
 from graphmgpu.api import _checks as check
+from graphmgpu.arrays._cuda_code import code_of, in_cuda
 from graphmgpu.arrays._tiles import (
     Chunking,
     Function,
@@ -20,12 +20,11 @@ from graphmgpu.arrays._tiles import (
     shape_of,
     tiles_of,
 )
-from graphmgpu.backends._base import Tile
+from graphmgpu.backends._expression import Code, Fold, Term
 from graphmgpu.backends._notices import warn
 from graphmgpu.graph._array import plain
 from graphmgpu.graph._mixing import is_resident, on_host
 from graphmgpu.graph._operand import operand
-from graphmgpu.kernels._elementwise import Term
 from graphmgpu.plan._recording import run
 from graphmgpu.program._dtypes import DType, is_supported
 from graphmgpu.program._program import Options
@@ -53,7 +52,7 @@ def stand_in(x: Any) -> Any:
 def mapped(
     function: Function,
     *inputs: Any,
-    in_cupy: Function | bool = True,
+    code: Code | None = None,
     dtype: DType | None = None,
     chunks: Chunking | None = None,
     on_device: bool = False,
@@ -61,9 +60,8 @@ def mapped(
 ) -> da.Array:
     """NumPy's `function` of numbers and arrays, tile by tile.
 
-    `in_cupy` says whether the function is right for CuPy arrays too, or is the one to call for
-    those. `chunks` give the result's shape, if the inputs are to be broadcast to that.
-    `has_table` is as in `Term`.
+    `code` is the same for a GPU, if `_cuda_code` does not have it. `chunks` give the result's
+    shape, if the inputs are to be broadcast to that. `has_table` is as in `Term`.
     """
     inputs = tuple(map(taken, inputs))
     arrays = [x for x in inputs if not isinstance(x, NUMBERS)]
@@ -75,24 +73,23 @@ def mapped(
     )
     chunks = chunks or _chunks_for(np.broadcast_shapes(*(x.shape for x in arrays)), tiled)
     if not all(map(sum, chunks)):
-        function, in_cupy, inputs, arrays = same, True, (0,), []
+        function, code, inputs, arrays = same, None, (0,), []
         chunks = tuple((sum(along),) for along in chunks)
     chunks = fitted(chunks, require_numeric(dtype).itemsize, on_device, tiled)
 
-    for_cupy = in_cupy if callable(in_cupy) else function if in_cupy else None
-    term = Term(function, for_cupy, dtype, (*range(len(inputs)),), (*np.geterr().items(),))
+    term = term_of(function, code or code_of(function, inputs, dtype), dtype, len(inputs))
     return _recorded(term._replace(has_table=has_table), inputs, chunks, dtype, on_device)
 
 
-def reduced(
-    function: Function, reduction: Reduction, *arrays: da.Array, dtypes: tuple[DType, DType]
-) -> da.Array:
-    """`function` makes a part from a tile of each array. `dtypes` are those of the parts and of
-    the result.
-    """
-    term = Term(function, function, dtypes[0], (*range(len(arrays)),), (*np.geterr().items(),))
+def term_of(function: Function, on_device: Code | Fold | None, dtype: DType, inputs: int) -> Term:
+    return Term(function, on_device, dtype, (*range(inputs),), (*np.geterr().items(),))
+
+
+def reduced(term: Term, reduction: Reduction, *arrays: da.Array) -> da.Array:
+    """`term` makes a part from a tile of each array."""
     require_few(arrays[0].npartitions)
-    return _recorded(term, arrays, arrays[0].chunks, dtypes[1], False, reduction)
+    dtype = (reduction.finish or term).dtype
+    return _recorded(term, arrays, arrays[0].chunks, dtype, False, reduction)
 
 
 def _recorded(
@@ -131,6 +128,7 @@ def _chunks_for(shape: tuple[int, ...], tiled: Sequence[da.Array]) -> Chunking:
     return tuple(map(along, range(-len(shape), 0)))
 
 
+@in_cuda("out0 = convert<out0_type>(in0)")
 def same(x: Any) -> Any:
     return x
 
@@ -157,16 +155,12 @@ def converted(x: da.Array, dtype: DType) -> da.Array:
         warn("Casting complex values to real discards the imaginary part", _DISCARDING)
         return converted(mapped(np.real, x), dtype)
     wraps = x.dtype.kind == "f" and dtype.kind in "iu"
-    return mapped(same, x, dtype=dtype, in_cupy=partial(_wrapping, dtype) if wraps else True)
+    return mapped(same, x, dtype=dtype, code=Code(_WRAPPING, (np.dtype(float),)) if wraps else None)
 
 
 _DISCARDING = np.exceptions.ComplexWarning
-
-
-def _wrapping(dtype: DType, x: Tile) -> Tile:
-    """A float beyond an integer's range wraps around on the host, and saturates on a GPU."""
-    signed = x.astype(np.int64)
-    return np.where(x < 0, signed.astype(dtype), x.astype(dtype)) if dtype == np.uint64 else signed
+#: A float beyond an integer's range wraps around on the host, and would saturate on a GPU.
+_WRAPPING = "out0 = in0 < 0 || out0_type(-1) < 0 ? (long long)in0 : (unsigned long long)in0"
 
 
 def moved(x: da.Array, on_device: bool) -> da.Array:

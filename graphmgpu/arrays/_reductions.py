@@ -8,7 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from graphmgpu.algorithms._elementwise import Reduction
-from graphmgpu.arrays._mapping import converted, mapped, reduced
+from graphmgpu.arrays._cuda_code import in_cuda
+from graphmgpu.arrays._mapping import converted, mapped, reduced, term_of
 from graphmgpu.arrays._tiles import (
     Function,
     NotLazy,
@@ -17,12 +18,21 @@ from graphmgpu.arrays._tiles import (
     tiles_of,
 )
 from graphmgpu.backends._base import Tile
+from graphmgpu.backends._expression import Code, Fold, Term
 from graphmgpu.graph._array import Array, holding
 from graphmgpu.program._dtypes import DType, accumulator_dtype
 
 AxisNumbers = tuple[int, ...]
 
 _UNSET: Any = None
+_MERGED_BY: dict[Function, str] = {
+    np.sum: "add",
+    np.prod: "multiply",
+    np.max: "maximum",
+    np.min: "minimum",
+    np.any: "bitwise_or",
+    np.all: "bitwise_and",
+}
 
 
 def sample_of(function: Function, x: Array, *arguments: Any, **options: Any) -> Any:
@@ -54,10 +64,9 @@ def _reduced(function: Function, x: Any, axes: AxisNumbers, keepdims: bool, dtyp
     if not axes:
         return holding(converted(tiles, dtype))
     in_dtype = {"dtype": dtype} if function in (np.sum, np.prod) else {}
-    part = partial(function, axis=axes, keepdims=True, **in_dtype)
-    return holding(
-        reduced(part, Reduction(axes, bool(keepdims), part), tiles, dtypes=(dtype, dtype))
-    )
+    on_host = partial(function, axis=axes, keepdims=True, **in_dtype)
+    part = term_of(on_host, Fold(axes, _MERGED_BY[function]), dtype, 1)
+    return holding(reduced(part, Reduction(axes, bool(keepdims), part), tiles))
 
 
 def _accumulating(function: Function, ufunc: np.ufunc, skipping_nan: bool = False) -> Function:
@@ -199,15 +208,18 @@ def spreading(root: bool, skipping_nan: bool) -> Function:
         else:  # this gives both the same chunks, on the same side
             zeroed = mapped(np.where, mask, x, x.dtype.type(0))
             inputs = [zeroed, mapped(_second, zeroed, mask)]
-        lost = float(ddof if correction is None else correction)
-        finish = partial(_spread, lost, root, skipping_nan and x.dtype.kind in "fc")
-        pooling = Reduction(axes, bool(keepdims), partial(_pooled, axes), finish, fields=(3,))
+        if not math.isfinite(lost := float(ddof if correction is None else correction)):
+            raise NotLazy
         with np.errstate(all="ignore"):
-            return reduced(partial(_moments, axes, wide), pooling, *inputs, dtypes=(wide, dtype))
+            finish = _finish(lost, root, skipping_nan and x.dtype.kind in "fc", wide, dtype)
+            pooled = term_of(partial(_pooled, axes), Fold(axes), wide, 3)
+            moments = term_of(partial(_moments, axes, wide), Fold(axes), wide, len(inputs))
+        return reduced(moments, Reduction(axes, bool(keepdims), pooled, finish, (3,)), *inputs)
 
     return ours
 
 
+@in_cuda("out0 = in1")
 def _second(_: Tile, tile: Tile) -> Tile:
     return tile
 
@@ -226,18 +238,29 @@ def _moments(axes: AxisNumbers, dtype: DType, tile: Tile, mask: Tile | None = No
     )
 
 
-def _pooled(axes: AxisNumbers, moments: Tile) -> Tile:
+def _pooled(axes: AxisNumbers, counts: Tile, means: Tile, squares: Tile) -> Tile:
     add = partial(np.sum, axis=axes, keepdims=True)
-    counts, means, squares = moments[0].real, moments[1], moments[2]
+    counts = counts.real
     mean = add(counts / np.maximum(count := add(counts), 1) * means)
     between = np.where(counts > 0, counts * _squared(means - mean), 0)
     return np.stack([count.astype(mean.dtype), mean, add(squares + between)])
 
 
-def _spread(lost: float, root: bool, skipping_nan: bool, moments: Tile) -> Tile:
+def _finish(lost: float, root: bool, skipping_nan: bool, wide: DType, dtype: DType) -> Term:
     """`lost` is the number of degrees of freedom that the mean has taken."""
-    freedom = moments[0].real - lost
-    variance = moments[2].real / np.maximum(freedom, 0)
+    real = np.finfo(wide).dtype
+    statements = f"""auto freedom = in0 - out0_type({lost!r});
+    out0 = freedom > 0 ? in2 / freedom : {"0" if skipping_nan else "in2"} / out0_type(0);
+    {"out0 = sqrt(out0)" * root}"""
+    code = Code(statements, (real, wide, real), result=real)
+    return term_of(partial(_spread, lost, root, skipping_nan), code, dtype, 3)
+
+
+def _spread(
+    lost: float, root: bool, skipping_nan: bool, count: Tile, _: Tile, squares: Tile
+) -> Tile:
+    freedom = count.real - lost
+    variance = squares.real / np.maximum(freedom, 0)
     variance = np.where(freedom > 0, variance, np.nan) if skipping_nan else variance
     return np.sqrt(variance) if root else variance
 

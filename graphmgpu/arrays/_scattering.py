@@ -9,6 +9,7 @@ import dask.array as da
 import numpy as np
 from dask.typing import Key
 
+from graphmgpu.arrays._cuda_code import in_cuda
 from graphmgpu.arrays._gathering import (
     Part,
     counted,
@@ -121,6 +122,7 @@ def assigned_where(x: da.Array, mask: Any, values: Any) -> da.Array:
     return rechunked(reshaped(_scattered(flat, [parts], values, mask), shape_of(x)), x.chunks)
 
 
+@in_cuda("out0 = in1 ? convert<out0_type>(in2) : convert<out0_type>(in0)")
 def _replaced(x: Tile, mask: Tile, value: Any) -> Tile:
     return np.where(mask, value, x)
 

@@ -63,7 +63,7 @@ def first_extreme(extreme: Callable[..., Any], skipping_nan: bool = False) -> Ca
             x = np.where(x == x, x, -np.inf if extreme is np.max else np.inf)  # type: ignore[assignment]
         found = holding(_first_of_all(extreme, tiles_of(x), along))
         if numbers is not None:
-            found = holding(mapped(_among_numbers, found, numbers, in_cupy=False))
+            found = holding(mapped(_among_numbers, found, numbers))
         kept = [1 if axis is None or at == along else n for at, n in enumerate(a.shape)]
         return found.reshape(kept) if keepdims else found
 

@@ -98,8 +98,7 @@ _PRODUCTS = {
 _ENTRYWISE = {
     "ufunc.__call__": _ufuncs.call,
     "ufunc.outer": _ufuncs.outer,
-    **_each(_entrywise.of_one_array, "fix iscomplex isneginf isposinf isreal"),
-    **_each(partial(_entrywise.of_one_array, in_cupy=False), "i0 sinc"),
+    **_each(_entrywise.of_one_array, "fix i0 iscomplex isneginf isposinf isreal sinc"),
     "allclose": _entrywise.allclose,
     "angle": _entrywise.angle,
     "around": _entrywise.round,

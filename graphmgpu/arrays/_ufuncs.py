@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphmgpu.arrays import _cupy, _reductions, _scans
+from graphmgpu.arrays import _reductions, _scans
+from graphmgpu.arrays._cuda_code import code_of_ufunc, loop_of
 from graphmgpu.arrays._mapping import NUMBERS, converted, mapped, stand_in, taken
 from graphmgpu.arrays._results import delivered
 from graphmgpu.arrays._tiles import NotLazy, lazy, tiles_of
@@ -30,12 +31,12 @@ def call(
         raise TypeError("out must be an array, or a tuple of arrays")
     empty = tuple(None if each is None else np.empty(0, each.dtype) for each in targets)
     ufunc(*map(stand_in, inputs), out=empty, dtype=dtype, casting=casting)  # it checks the dtypes
-    loop = _loop(ufunc, inputs, dtype)
+    loop = loop_of(ufunc, inputs, dtype)
     if dtype is not None:
         inputs = tuple(map(_as, inputs, loop))
     elif ufunc in _LOGICAL and any(map(np.iscomplexobj, inputs)):
         inputs = tuple(_as(x, np.dtype(bool)) for x in inputs)
-        loop = _loop(ufunc, inputs, None)
+        loop = loop_of(ufunc, inputs)
 
     results = []
     with np.errstate(all=None if where is True else "ignore"):
@@ -43,7 +44,7 @@ def call(
             own = loop[ufunc.nin + at]
             if target is not None and np.can_cast(own, target.dtype, "same_kind"):
                 own = target.dtype.newbyteorder("=")  # the same tasks convert the result
-            results.append(_output(ufunc, at, inputs, loop, own))
+            results.append(_output(ufunc, at, inputs, own))
     for at, target in enumerate(targets):
         if target is not None:
             new = results[at]
@@ -53,27 +54,13 @@ def call(
     return tuple(results) if ufunc.nout > 1 else results[0]
 
 
-def _loop(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any) -> tuple[DType, ...]:
-    """The dtypes of the inputs and outputs in which NumPy computes."""
-    given = (
-        type(x) if type(x) in (int, float, complex) else np.result_type(stand_in(x)) for x in inputs
-    )
-    wanted = None if dtype is None else np.dtype(dtype)
-    signature = (*[None] * ufunc.nin, *[wanted] * ufunc.nout)
-    return ufunc.resolve_dtypes(
-        (*given, *[None] * ufunc.nout), signature=signature, casting="unsafe"
-    )
-
-
 def _as(x: Any, dtype: DType) -> Any:
     if isinstance(x, NUMBERS):
         return np.asarray(x).astype(dtype)[()]
     return converted(tiles_of(x), dtype)
 
 
-def _output(
-    ufunc: np.ufunc, at: int, inputs: tuple[Any, ...], loop: tuple[DType, ...], dtype: DType
-) -> Any:
+def _output(ufunc: np.ufunc, at: int, inputs: tuple[Any, ...], dtype: DType) -> Any:
     if ufunc is np.divmod:
         ufunc = (np.floor_divide, np.remainder)[at]
     if (
@@ -84,16 +71,10 @@ def _output(
     ):
         x = tiles_of(inputs[0])  # a product reads through dask's conjugate, which then never runs
         return x.conj() if dtype.kind == "c" else x
-    function = partial(_one_of, at, ufunc) if ufunc.nout > 1 else ufunc
-    in_cupy = _cupy.version_of(ufunc, loop[: ufunc.nin]) if _all_fit(inputs, loop) else False
-    return mapped(function, *inputs, in_cupy=in_cupy, dtype=dtype)
-
-
-def _all_fit(inputs: tuple[Any, ...], loop: tuple[DType, ...]) -> bool:
-    """NumPy compares with Python integers that are beyond the range of the array's dtype."""
-    pairs = zip(inputs, loop, strict=False)
-    limits = ((x, np.iinfo(own)) for x, own in pairs if type(x) is int and own.kind in "iu")
-    return all(own.min <= x <= own.max for x, own in limits)
+    if ufunc.nout == 1:
+        return mapped(ufunc, *inputs, dtype=dtype)
+    code = code_of_ufunc(ufunc, inputs, at)
+    return mapped(partial(_one_of, at, ufunc), *inputs, code=code, dtype=dtype)
 
 
 def _one_of(at: int, ufunc: np.ufunc, *inputs: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import as_strided
 
+from graphmgpu.arrays._cuda_code import in_cuda
 from graphmgpu.arrays._gathering import selected, windowed
 from graphmgpu.arrays._index import ParsedIndex, as_slice, parsed
 from graphmgpu.arrays._mapping import broadcast, converted, filled, mapped
@@ -217,11 +218,13 @@ def _part(x: Array, part: Callable[[Tile], Tile], put: Callable[[Tile, Tile], Ti
     return _view(x, View(partial(mapped, part), partial(mapped, put)), strides)
 
 
+@in_cuda("out0 = out0_type(convert<out0_type>(in1).real(), in0.imag())")
 def _with_real(z: Tile, values: Tile) -> Tile:
     (z := z.copy()).real = values
     return z
 
 
+@in_cuda("out0 = out0_type(in0.real(), convert<out0_type>(in1).real())")
 def _with_imag(z: Tile, values: Tile) -> Tile:
     (z := z.copy()).imag = values
     return z

@@ -14,10 +14,10 @@ from graphmgpu.algorithms._batches import batches
 from graphmgpu.algorithms._copies import download, scalar
 from graphmgpu.algorithms._elementwise import elementwise
 from graphmgpu.algorithms._gemm import gemm, syrk
+from graphmgpu.backends._expression import Code, Term
 from graphmgpu.graph._array import as_array
 from graphmgpu.graph._operand import operand
 from graphmgpu.graph._result import finished
-from graphmgpu.kernels._elementwise import Term
 from graphmgpu.plan._lifetimes import between, peak_bytes
 from graphmgpu.plan._recording import record, within
 from graphmgpu.program._dtypes import BOOL
@@ -63,7 +63,7 @@ class Matrix(Operand):
             )
         if None in chunks:
             chunks = tuple(map(sizes, for_distribution(options(), self).edges))
-        terms = (Term(ufunc, ufunc, dtype, (0, 1)),)
+        terms = (Term(ufunc, Code(ufunc.__name__, (dtype, dtype)), dtype, (0, 1)),)
         return run(ufunc.__name__, options(), elementwise, self, other, terms=terms, chunks=chunks)  # type: ignore[arg-type]
 
     __add__, __sub__ = partialmethod(_entrywise, np.add), partialmethod(_entrywise, np.subtract)

@@ -1,15 +1,16 @@
 """The kernel that applies functions to each entry of a tile, and may then reduce that tile."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from graphmgpu.backends._base import Allocator, Tile
-from graphmgpu.program._dtypes import DType, Scalar
+from graphmgpu.backends._base import HostArray, Tile
+from graphmgpu.backends._expression import Expression, Term
+from graphmgpu.program._dtypes import Scalar
 from graphmgpu.program._steps import Form, Shape
 from graphmgpu.runtime.device._process import device
 from graphmgpu.runtime.device._recording import note_other_task
@@ -17,115 +18,73 @@ from graphmgpu.runtime.tasks._staging import as_one_array
 from graphmgpu.runtime.tasks._vectors import in_form, joined
 from graphmgpu.runtime.tasks._views import LazyView
 
-#: On the host, a band is also cut to this width if an argument is transposed.
+#: A band is also cut to this width if an argument is transposed.
 _TRANSPOSED_WIDTH = 256
 
 
-class Term(NamedTuple):
-    """A function of numbers and of arrays that broadcast. Its result is converted to `dtype`."""
-
-    on_host: Callable[..., Any]
-    #: The same for CuPy arrays. Without it, the worker computes device tiles on its host.
-    on_device: Callable[..., Any] | None
-    dtype: DType
-    #: The places of its arguments among those of the call. ~k stands for the result of term k.
-    inputs: tuple[int, ...]
-    errors: tuple[tuple[str, Any], ...] = (("all", "ignore"),)  # for `numpy.errstate`
-    #: It prepares a table each time that it is called, so it takes whole tiles and is not fused.
-    has_table: bool = False
-
-
-class Expression(NamedTuple):
-    """The last term gives the tile. All others are computed band by band, in a few buffers."""
-
-    terms: tuple[Term, ...]
-    band: int  # the most entries in a band
-    #: If the last term is a reduction, the shape of the tiles that it reduces.
-    reduced: Shape | None = None
-
-    @property
-    def kept(self) -> set[int]:
-        """The terms of which a whole tile is made."""
-        if self.reduced is None:
-            return {len(self.terms) - 1}
-        return {~at for at in self.terms[-1].inputs if at < 0}
-
-    def buffers(self) -> tuple[dict[int, int], list[DType]]:
-        """For each other term the number of its buffer, and for each buffer its dtype."""
-        last_reader = {~at: k for k, term in enumerate(self.terms) for at in term.inputs}
-        numbers, dtypes, busy_until, kept = dict[int, int](), list[DType](), list[int](), self.kept
-        for k, term in enumerate(self.terms[:-1]):
-            if k not in kept:
-                free = (at for at, x in enumerate(dtypes) if x == term.dtype and busy_until[at] < k)
-                if (number := next(free, len(dtypes))) == len(dtypes):
-                    dtypes.append(term.dtype)
-                    busy_until.append(k)
-                numbers[k], busy_until[number] = number, last_reader[k]
-        return numbers, dtypes
-
-
 def elementwise(form: Form, expression: Expression, *arguments: LazyView | Scalar) -> Tile:
-    if form.on_device and all(term.on_device for term in expression.terms):
+    if form.on_device and expression.runs_on_device:
         with device(needs_cuda=True).queue() as queue:
             values = [
                 as_one_array(queue, x.open()) if isinstance(x, LazyView) else x for x in arguments
             ]
-            evaluation = _Evaluation(form, expression, queue.empty, on_device=True)
+            result = queue.empty(form.shape, form.dtype)
             with queue.computing() as compute:
-                compute.call(evaluation.run, *values)
-            return evaluation.result
-    start, evaluation = time.monotonic(), _Evaluation(form, expression, np.empty, on_device=False)
-    evaluation.run(*(joined(x) if isinstance(x, LazyView) else x for x in arguments))
+                compute.evaluate(expression, result, _unstacked(expression, values), queue.empty)  # type: ignore[attr-defined]
+            return result
+    start, result = time.monotonic(), np.empty(form.shape, form.dtype)
+    values = [joined(x) if isinstance(x, LazyView) else x for x in arguments]
+    evaluate_on_host(expression, result, _unstacked(expression, values))
     note_other_task(start)
-    return in_form(form, evaluation.result)
+    return in_form(form, result)
 
 
-class _Evaluation:
-    """It allocates all of its arrays first, so that a device can make room for them."""
+def _unstacked(expression: Expression, values: list[Any]) -> list[Any]:
+    """If the parts of a reduction have several fields, those come stacked in one array."""
+    stacked = expression.reduced is not None and np.ndim(values[0]) > len(expression.reduced)
+    return [*values[0]] if stacked else values
 
-    def __init__(
-        self, form: Form, expression: Expression, empty: Allocator, on_device: bool
-    ) -> None:
-        self._expression, self._on_device = expression, on_device
-        self.result, (terms, band, shape) = empty(form.shape, form.dtype), expression
-        self._tiles = {
-            k: self.result if shape is None else empty(shape, terms[k].dtype)
-            for k in expression.kept
-        }
+
+def evaluate_on_host(expression: Expression, result: HostArray, values: Sequence[Any]) -> None:
+    terms, entries, reduced, finish = expression
+    shape = result.shape if reduced is None else reduced
+    tiles = {
+        k: result if reduced is None else np.empty(shape, terms[k].dtype) for k in expression.kept
+    }
+    if tiles:
         numbers, dtypes = expression.buffers()
-        entries = min(band, prod(form.shape if shape is None else shape))
-        buffers = [empty((entries,), dtype) for dtype in dtypes]
-        self._buffers = {k: buffers[number] for k, number in numbers.items()}
+        memory = [np.empty(min(entries, prod(shape)), dtype) for dtype in dtypes]
+        buffers = {k: memory[number] for k, number in numbers.items()}
+        arrays = (x for x in values if getattr(x, "shape", ()) and x.shape[-1] > 1)
+        transposes = any(x.strides[-1] > x.itemsize for x in arrays)
+        for band in _bands(shape, entries, _TRANSPOSED_WIDTH if transposes else entries):
+            parts = {k: tile[band] for k, tile in tiles.items()}
+            mapped = terms if reduced is None else terms[:-1]
+            _fill(mapped, [_part(x, band) for x in values], parts, buffers)
+    if reduced is not None:
+        inputs = (tiles[~at] if at < 0 else values[at] for at in terms[-1].inputs)
+        with np.errstate(**dict(terms[-1].errors)):
+            part = terms[-1].on_host(*inputs)
+            result[...] = (finish.on_host(*part) if finish else part).reshape(result.shape)
 
-    def run(self, *values: Any) -> None:
-        terms, entries, reduced = self._expression
-        if self._tiles:
-            arrays = (x for x in values if getattr(x, "shape", ()) and x.shape[-1] > 1)
-            transposes = not self._on_device and any(x.strides[-1] > x.itemsize for x in arrays)
-            shape = next(iter(self._tiles.values())).shape
-            for band in _bands(shape, entries, _TRANSPOSED_WIDTH if transposes else entries):
-                self._fill(band, terms if reduced is None else terms[:-1], values)
-        if reduced is not None:
-            inputs = (self._tiles[~at] if at < 0 else values[at] for at in terms[-1].inputs)
-            with np.errstate(**dict(terms[-1].errors)):
-                self.result[...] = self._function(terms[-1])(*inputs).reshape(self.result.shape)
 
-    def _function(self, term: Term) -> Callable[..., Any]:
-        return term.on_device if self._on_device and term.on_device else term.on_host
-
-    def _fill(self, band: tuple[Any, ...], terms: Sequence[Term], values: Sequence[Any]) -> None:
-        known = dict(enumerate(_part(x, band) for x in values))
-        parts = {k: tile[band] for k, tile in self._tiles.items()}
-        like = next(iter(parts.values()))
-        for k, term in enumerate(terms):
-            function, inputs = self._function(term), [known[at] for at in term.inputs]
-            own = parts[k] if k in parts else self._buffers[k][: like.size].reshape(like.shape)
-            with np.errstate(**dict(term.errors)):
-                if isinstance(function, np.ufunc):
-                    function(*inputs, out=own, casting="unsafe")
-                else:
-                    own[...] = function(*inputs)
-            known[~k] = own
+def _fill(
+    terms: Sequence[Term],
+    values: Sequence[Any],
+    parts: dict[int, HostArray],
+    buffers: dict[int, HostArray],
+) -> None:
+    """Compute one band. Each term has either its part of a whole tile, or a buffer."""
+    known, like = dict(enumerate(values)), next(iter(parts.values()))
+    for k, term in enumerate(terms):
+        inputs = [known[at] for at in term.inputs]
+        own = parts[k] if k in parts else buffers[k][: like.size].reshape(like.shape)
+        with np.errstate(**dict(term.errors)):
+            if isinstance(term.on_host, np.ufunc):
+                term.on_host(*inputs, out=own, casting="unsafe")
+            else:
+                own[...] = term.on_host(*inputs)
+        known[~k] = own
 
 
 def _bands(shape: Shape, entries: int, width: int) -> Iterable[tuple[Any, ...]]:

@@ -14,7 +14,7 @@ from threading import Lock
 from typing import Any, TypeGuard
 
 from graphmgpu.algorithms._elementwise import elementwise
-from graphmgpu.kernels._elementwise import Term
+from graphmgpu.backends._expression import Term
 from graphmgpu.plan._data import Chunked
 from graphmgpu.plan._nodes import Node, Operation, in_order
 from graphmgpu.plan._recording import declare

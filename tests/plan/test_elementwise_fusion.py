@@ -124,8 +124,7 @@ def test_a_key_stands_for_one_task_in_whatever_order_results_are_lowered(seed):
 
 @pytest.mark.parametrize("shape", [(1, 700), (37, 5, 3), (2, 333)])
 def test_a_tile_is_computed_in_bands(monkeypatch, shape):
-    monkeypatch.setitem(_elementwise.BAND_ENTRIES, False, 50)
-    monkeypatch.setitem(_elementwise.BAND_ENTRIES, True, 50)
+    monkeypatch.setattr(_elementwise, "BAND_ENTRIES", 50)
     a, row = random(shape), random(shape[-1:])
     x = gm.to_device(a)
     for chain in lambda x: np.exp(x) * row + x, lambda x: np.nanvar(x * row, axis=-1):
@@ -174,11 +173,12 @@ def test_the_values_between_the_functions_fit_the_budget():
     (call,) = Plan(gpus(1, 24 * 2**20), algorithm, *arguments, on_device=True).calls
     expression = call.arguments[0]
     assert len(buffers := expression.buffers()[1]) >= 14
-    assert len(buffers) * expression.band * 8 == call.effort.scratch < 2 * 2**20
+    assert len(buffers) * expression.band * 8 < 2 * 2**20
+    assert call.effort.scratch == 0  # a GPU keeps them in registers
 
 
 def test_a_table_is_prepared_once_for_each_tile(monkeypatch):
-    monkeypatch.setitem(_elementwise.BAND_ENTRIES, False, 50)
+    monkeypatch.setattr(_elementwise, "BAND_ENTRIES", 50)
     sizes, interp = [], np.interp
     x = gm.asarray(A)
     with monkeypatch.context() as patch:

@@ -57,14 +57,12 @@ def empty(shape, dtype=float, order="C"):
 
 
 def _elementwise_kernel(inputs, outputs, code, name):
-    """NumPy computes what our elementwise kernels would."""
+    """NumPy computes what our kernel that compares two arrays would."""
 
-    def launch(a, b, found=None):
+    def launch(a, b, found):
         if a.dtype != b.dtype:
             raise TypeError(f"{name} is given both {a.dtype} and {b.dtype}")
-        if name == "find_difference":
-            return found.fill(found.any() | (a != b).any())
-        return counterpart("cupy", name.removeprefix("graphmgpu_"))(a, b)
+        found.fill(found.any() | (a != b).any())
 
     return launch
 
@@ -309,13 +307,23 @@ def _adapt_backend(backend):
         _clock.now += target.nbytes / _BYTES_PER_SECOND
         _host.copy(target, source._values)
 
+    def evaluate(expression, result, values, empty):
+        from graphmgpu.kernels._elementwise import evaluate_on_host
+
+        quiet = tuple(term._replace(errors=(("all", "ignore"),)) for term in expression.terms)
+
+        def chain(into, *inputs):
+            evaluate_on_host(expression._replace(terms=quiet), into, inputs)
+
+        _on_the_cpu(chain)(result, *values)
+
     def speeds_of(stream, dtype, room):
         rates = driver.current().rates
         return rates and Speeds(rates[np.finfo(dtype).dtype.name], rates["int8"], 1e12)
 
     names = "trsm", "potrf", "getrf", "column_squares", "mirror", "row_order", "move_rows"
     kernels = {name: _on_the_cpu(getattr(cpu, name)) for name in names}
-    kernels |= {"gemm": _on_the_cpu(gemm), "copy": copy, "download": download}
+    kernels |= {"gemm": _on_the_cpu(gemm), "copy": copy, "download": download, "evaluate": evaluate}
     # As on a card, only memory that can be pinned is downloaded without the processor's help.
     kernels["try_download"] = lambda x, to: bool(_host.region_of(to)) and not download(x, to)
     for name, kernel in kernels.items():

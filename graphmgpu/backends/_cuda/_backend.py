@@ -6,7 +6,7 @@ CuPy code that dask runs on that tile will wait for them.
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise, product, starmap
@@ -21,11 +21,13 @@ from graphmgpu.backends._base import Allocator, Backend, Exported, HostArray, Ro
 from graphmgpu.backends._cuda import _cusolver, _direct, _kernels, _memory, _peer, _transfer
 from graphmgpu.backends._cuda._batched import CudaBatched
 from graphmgpu.backends._cuda._cublas import BlasHandle
+from graphmgpu.backends._cuda._elementwise._launch import evaluate
 from graphmgpu.backends._cuda._int8._engine import CudaInt8Engine, SharedWorkspace
 from graphmgpu.backends._cuda._int8._planes import Multiplier, best_multiplier
 from graphmgpu.backends._cuda._int8._speeds import speeds_of
 from graphmgpu.backends._cuda._int8._whole import CudaWholeEngine
 from graphmgpu.backends._engine import Engine, Room
+from graphmgpu.backends._expression import Expression
 from graphmgpu.backends._host import pinnable_empty
 from graphmgpu.backends._substitution import solve_by_halves
 from graphmgpu.program._dtypes import Arithmetic, DType, Scalar
@@ -174,6 +176,12 @@ class CudaStream:
     def getrf(self, a: Tile, empty: Allocator) -> Tile:
         with self._raw:
             return self._solver.getrf(a, empty)
+
+    def evaluate(
+        self, expression: Expression, result: Tile, values: Sequence[Any], empty: Allocator
+    ) -> None:
+        with self._raw:
+            evaluate(expression, result, values, empty)
 
     def column_squares(self, x: Tile) -> Tile:
         with self._raw:

@@ -24,14 +24,19 @@ SMALL_ORDER = 32
 _ENOUGH_THREADS = 2**19
 
 
+def c_type(dtype: DType) -> str:
+    if dtype.kind in "iu":
+        width = {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]
+        return f"{'signed' if dtype.kind == 'i' else 'unsigned'} {width}"
+    real = {"?": "bool", "e": "float16", "f": "float", "d": "double"}[dtype.char.lower()]
+    return f"complex<{real}>" if dtype.kind == "c" else real
+
+
 @cache
 def _kernel(name: str, dtype: DType, from_int8: bool = False) -> Any:
-    if dtype.kind in "iu":  # wrapping arithmetic is the same with and without a sign
-        c_type = "unsigned " + {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]
-    else:
-        c_type = {"?": "bool", "f": "float", "d": "double"}[dtype.char.lower()]
-        c_type = f"complex<{c_type}>" if dtype.kind == "c" else c_type
-    instance = f"{name}<{c_type}{', signed char' * from_int8}>"
+    if dtype.kind == "i":  # wrapping arithmetic is the same with and without a sign
+        dtype = np.dtype(f"u{dtype.itemsize}")
+    instance = f"{name}<{c_type(dtype)}{', signed char' * from_int8}>"
     source = files(__package__).joinpath(f"{name}.cu").read_text(encoding="utf-8")
     module = cupy.RawModule(code=source, options=("--std=c++17",), name_expressions=[instance])
     return module.get_function(instance)
