@@ -24,10 +24,11 @@ ON_GPU = [
         "batches",
     ),
     *("sparse", "outgrown", "factorizations", "least_squares", "small", "files"),
+    *("elementwise", "scripts"),
     *("programs", "gaussian_process", "streamed_lstsq", "preconditioned"),
     *("profiling", "predictions"),
 ]
-PARTS = [*ON_GPU, "loading", "building", "scheduling", "starting", "startup"]
+PARTS = [*ON_GPU, "loading", "building", "scheduling", "starting"]
 PARTS += ["scaling", "any_size", "paced"]
 
 

@@ -22,7 +22,7 @@ def _system(n: int) -> tuple[Any, Any]:
     return (a + a.T) / n + cupy.eye(n), rng.standard_normal(n)
 
 
-def _seconds(calls: Iterable[Callable[[], object]], count: int, pause: float) -> list[float]:
+def alternating(calls: Iterable[Callable[[], object]], count: int, pause: float) -> list[float]:
     """The median of each. Short series of them alternate, as the host's speed drifts."""
     times: dict[Callable[[], object], list[float]] = {call: [] for call in calls}
     for _ in range(count):
@@ -51,7 +51,7 @@ def _on_a_cluster(n: int, repeats: int) -> Iterator[str]:
             "`to_numpy` of a matvec": lambda: gm.to_numpy(gm.matmul(matrix, vector)),
             "`to_numpy` of `cho_solve`": lambda: gm.to_numpy(gm.cho_solve((factor, False), vector)),
         }
-        columns = (_seconds(calls.values(), repeats, pause) for pause in _PAUSES.values())
+        columns = (alternating(calls.values(), repeats, pause) for pause in _PAUSES.values())
         times = [*zip(*columns, strict=True)]
         _, product, solution = (call() for call in calls.values())
     _require_same(product, a @ v, "the matvec")
@@ -78,7 +78,7 @@ def _row(job: str, n: int, repeats: int) -> str:
     calls = [lambda: theirs(*operands), lambda: ours(*held).persist()]
     calls.append(lambda: ours(*operands).compute())
     until_idle = (lambda call=call: (call(), on_worker.synchronize()) for call in calls)
-    peer, *own = _seconds(until_idle, repeats, 0 if job == "matvec" else timing.REST)
+    peer, *own = alternating(until_idle, repeats, 0 if job == "matvec" else timing.REST)
     for call in calls[1:]:
         _require_same(gm.to_numpy(call()), calls[0](), job)
     cells = (f"{1000 * each:.3g} ms; {peer / each:.2f}×" for each in own)  # noqa: RUF001
