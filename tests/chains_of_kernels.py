@@ -10,7 +10,7 @@ import scipy.special
 import graphmgpu as gm
 from graphmgpu.arrays._cuda_code import _KINDS
 from graphmgpu.backends._cuda._elementwise._source import Chain, Link
-from graphmgpu.backends._expression import Code, Fold
+from graphmgpu.backends._expression import Code
 from graphmgpu.graph._layers import plan_of
 
 DTYPES = (*map(np.dtype, "?bBhHiIlLefdFD"),)
@@ -35,7 +35,18 @@ FUNCTIONS = [
     *(lambda x: x.clip(0, 1), lambda x: np.isclose(x, x), lambda x: np.where(x, x, 0)),
     *(lambda x: assigned(x, "real"), lambda x: assigned(x, "imag"), lambda x: np.ldexp(x, 2)),
 ]
-REDUCTIONS = np.sum, np.prod, np.max, np.min, np.any, np.all, np.std, np.nanvar
+REDUCTIONS = (
+    np.sum,
+    np.prod,
+    np.max,
+    np.min,
+    np.any,
+    np.all,
+    np.nanmax,
+    np.mean,
+    np.nanmean,
+    np.nanvar,
+)
 
 
 def operations(functions, dtype):
@@ -64,10 +75,12 @@ def chains(dtypes=DTYPES):
     for dtype in dtypes:
         for each in operations(REDUCTIONS, dtype):
             if reduction := each["reduction"]:
-                ends = each["terms"][-1], reduction.combine
-                for term, finish in product(ends, {None, reduction.finish}):
-                    assert isinstance(term.on_device, Fold)
-                    last = link(term, *[dtype] * len(term.inputs))
-                    result = (finish or term).dtype
-                    folds[Chain((last,), finish and link(finish), DTYPES, result, (1, 2))] = None
+                for term, finish in product(
+                    (each["terms"][-1], reduction.combine), {None, reduction.finish}
+                ):
+                    fold, result = term.on_device, (finish or term).dtype
+                    count = fold.fields if fold.merges_parts else len(term.inputs)
+                    finish = finish and Link(finish.on_device, result, finish.inputs)
+                    last = link(term, *[dtype] * count)
+                    folds[Chain((last,), finish, DTYPES, result, (1, 2))] = None
     yield from folds

@@ -95,7 +95,7 @@ def requests():
     with patch.object(cupy, "RawModule", note):
         launch_everything()
     entries = {"map_entries"}, {"fold_entries", "fold_splits"}
-    for chain in chains(map(np.dtype, "eD")):
+    for chain in chains([np.dtype(complex)]):
         found[_source.source_of(chain), _source.OPTIONS] = entries[len(chain.links) == 1]
     return found
 

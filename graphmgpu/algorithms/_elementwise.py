@@ -25,12 +25,14 @@ class Reduction(NamedTuple):
 
     axes: tuple[int, ...]
     keepdims: bool
-    #: Reduces parts that lie side by side to one. It takes each field as an argument.
+    #: Reduces parts that lie side by side to one.
     combine: Term
-    #: Makes the result's tile from the fields of the part for all entries, unless it is that part.
-    finish: Term | None = None
     #: A part has this axis before the others, if it has several numbers for each entry.
     fields: Shape = ()
+    #: Makes the result's tile from the part for all entries, unless it is that part. Among its
+    #: inputs, ~k stands for field k, and k for one of `numbers`.
+    finish: Term | None = None
+    numbers: tuple[Scalar, ...] = ()
 
 
 def elementwise(
@@ -76,7 +78,7 @@ class _Tree:
 
     def __init__(self, p: Program, edges: tuple[Edges, ...], reduction: Reduction) -> None:
         self._p, self._reduction = p, reduction
-        axes, keepdims, combine, _, fields = reduction
+        axes, keepdims, combine, fields, *_ = reduction
         size = prod(fields) * prod(widest(x) for at, x in enumerate(edges) if at not in axes)
         room = p.options.machine.panel_bytes(p.options.on_device) // 2
         most = max(2, min(_MOST_PARTS, room // max(1, size * combine.dtype.itemsize)))
@@ -114,6 +116,9 @@ class _Tree:
         tile = X.tile_at(index := (*[0] * (len(X.edges) - len(index)), *index))
         if X is self.levels[-1]:
             owner, finish = self._p.usual_owner(tile) if level else owner, self._reduction.finish
+        if finish:
+            inputs = (at if at < 0 else at + len(blocks) for at in finish.inputs)
+            finish, blocks = finish._replace(inputs=(*inputs,)), [*blocks, *self._reduction.numbers]
         self._owners[level, index] = owner
         _call(self._p, tile, Expression(terms, 0, shape, finish), blocks, owner)
 

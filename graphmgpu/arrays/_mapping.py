@@ -77,12 +77,12 @@ def mapped(
         chunks = tuple((sum(along),) for along in chunks)
     chunks = fitted(chunks, require_numeric(dtype).itemsize, on_device, tiled)
 
-    term = term_of(function, code or code_of(function, inputs, dtype), dtype, len(inputs))
+    term = term_of(function, code or code_of(function, inputs, dtype), dtype, *range(len(inputs)))
     return _recorded(term._replace(has_table=has_table), inputs, chunks, dtype, on_device)
 
 
-def term_of(function: Function, on_device: Code | Fold | None, dtype: DType, inputs: int) -> Term:
-    return Term(function, on_device, dtype, (*range(inputs),), (*np.geterr().items(),))
+def term_of(function: Function, on_device: Code | Fold | None, dtype: DType, *inputs: int) -> Term:
+    return Term(function, on_device, dtype, inputs, (*np.geterr().items(),))
 
 
 def reduced(term: Term, reduction: Reduction, *arrays: da.Array) -> da.Array:

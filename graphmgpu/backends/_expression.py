@@ -26,9 +26,11 @@ class Fold(NamedTuple):
     """A reduction in CUDA C++."""
 
     axes: tuple[int, ...]
-    #: The name of CuPy's ufunc that merges two values. Without one, the results are the count, the
-    #: mean and the sum of squared deviations: of entries, of entries under a mask, or of such sets.
-    ufunc: str | None = None
+    #: The name of CuPy's ufunc that merges two values. If the reduction has several `fields`, the
+    #: name of the struct in entries.cuh that holds them.
+    name: str
+    fields: int = 0
+    merges_parts: bool = False  # its input is the stacked fields of earlier results
 
 
 class Term(NamedTuple):
@@ -54,7 +56,7 @@ class Expression(NamedTuple):
     band: int  # the most entries in a band
     #: If the last term is a reduction, the shape of the tiles that it reduces.
     reduced: Shape | None = None
-    #: Makes the tile from the reduction's results.
+    #: Makes the tile from the reduction's result. Among its inputs, ~k stands for field k of that.
     finish: Term | None = None
 
     @property

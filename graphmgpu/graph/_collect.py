@@ -15,8 +15,8 @@ from distributed import Client, as_completed, wait
 
 from graphmgpu.backends import _host
 from graphmgpu.backends._base import HostArray
-from graphmgpu.graph._executor import executor
-from graphmgpu.graph._layers import is_one_task, lower, plan_of
+from graphmgpu.graph._executor import executor, is_brief
+from graphmgpu.graph._layers import lower, plan_of
 from graphmgpu.graph._lowering import tile_keys
 from graphmgpu.graph._repeats import counting_repeats
 from graphmgpu.plan._plan import Plan
@@ -72,7 +72,7 @@ class _Request(NamedTuple):
     name: str  # of its last tasks
     tasks: Mapping[Key, Any]
     keys: list[Key]
-    small: bool
+    brief: bool
 
 
 class _Delivery(NamedTuple):
@@ -229,11 +229,11 @@ def _write(
 
 
 def _request(plan: Plan, graph: Graph, keys: list[Key], client: Client | None) -> _Request:
-    name, machine = array_name(keys[0]), context_of(client).machine
-    if small := len(keys) == 1 and is_one_task(plan, machine):
+    name = array_name(keys[0])
+    if brief := len(keys) == 1 and is_brief(plan, client):
         tasks = (as_one_task if client else needed_for)(all_tasks(graph), keys[0])
-        return _Request(name, tasks, keys, small)
-    return _Request(name, optimized(graph, keys), keys, small)
+        return _Request(name, tasks, keys, brief)
+    return _Request(name, optimized(graph, keys), keys, brief)
 
 
 def _per_tile(
@@ -290,7 +290,7 @@ def _declared(x: da.Array, box: Box) -> Declared:
 def _compute(request: _Request, client: Client | None) -> None:
     # Going through the keys leaves out the step in which dask joins the tiles.
     with warnings_about([request.name]):  # an operation that writes to the target has a new name
-        executor(client, request.small)(request.tasks, request.keys)
+        executor(client, request.brief)(request.tasks, request.keys)
 
 
 def _fetch(client: Client, deliveries: Sequence[_Delivery], packed: Callable[..., Any]) -> None:

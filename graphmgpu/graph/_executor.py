@@ -8,6 +8,10 @@ from dask.base import get_scheduler
 from dask.local import get_sync
 from distributed import Client
 
+from graphmgpu.graph._layers import is_one_task
+from graphmgpu.plan._elementwise import only_launches
+from graphmgpu.plan._nodes import Foreign
+from graphmgpu.plan._plan import Plan
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._failure import get_in_threads
 from graphmgpu.runtime.dask._in_task import get_in_task
@@ -15,18 +19,26 @@ from graphmgpu.runtime.device._device import is_queueing
 from graphmgpu.runtime.device._recording import running_worker
 
 
-def executor(client: Client | None, small: bool = False, wait: bool = True) -> Callable[..., Any]:
+def is_brief(plan: Plan, client: Client | None) -> bool:
+    """Whether the host has so little to do for a plan that one thread should do all of it."""
+    if is_one_task(plan, context_of(client).machine):
+        return True
+    work = [node for node in plan.nodes if not (isinstance(node, Foreign) and node.is_computed)]
+    return not client and bool(work) and all(map(only_launches, work))
+
+
+def executor(client: Client | None, brief: bool = False, wait: bool = True) -> Callable[..., Any]:
     """A function of tasks and keys. A cluster gives futures, unless the caller is to `wait`.
 
     With no cluster, it stays in this process, as others would write to their own copy of an array.
-    A `small` graph stays in this thread too, since waking another would take longer than its tasks.
+    A `brief` graph stays in this thread too, since waking another would take longer than its tasks.
     """
     if client:
         context_of(client)  # the graph may be older than the cluster, which then lacks our plugins
         return partial(client.get, sync=wait)
     if running_worker():
         return get_in_task
-    return get_sync if small or is_queueing() or get_scheduler() is get_sync else get_in_threads
+    return get_sync if brief or is_queueing() or get_scheduler() is get_sync else get_in_threads
 
 
 def with_executor(options: dict[str, Any]) -> dict[str, Any]:

@@ -124,7 +124,8 @@ def data_in(graph: Graph, name: str) -> Chunked:
     node.read(inputs[each] for each in graph.layers if each in inputs)
     _note_reads(node, [*listed_tasks(graph, node.names)])
     # A persisted array has the name of the lazy one, and of any that a closed cluster had.
-    stored = (id(graph.layers[each]) for each in node.names if is_computed(graph, each))
+    stored = [id(graph.layers[each]) for each in node.names if is_computed(graph, each)]
+    node.is_computed = len(stored) == len(node.names)
     node.identity = hash(frozenset((*stored, *map(identity_of, node.inputs))))
     return Chunked(name, node)
 

@@ -32,7 +32,7 @@ class PlacedParts(Parts):
         value = add(program := Program(self._options))
         lowered = Lowering(program, schedule(program), [f"sparse-{uuid.uuid4().hex}"])
         tasks, key = lowered.tasks.by_key, lowered.key_of(value)
-        return executor(self.client, small=True, wait=False)(tasks, key)
+        return executor(self.client, brief=True, wait=False)(tasks, key)
 
     @property
     def is_gone(self) -> bool:

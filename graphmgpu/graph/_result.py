@@ -1,7 +1,7 @@
 """Computing and persisting the results of operations."""
 
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 from distributed import Client, Future, as_completed, futures_of, wait
 
 from graphmgpu.graph._collect import collect, computing
-from graphmgpu.graph._executor import executor, with_executor
-from graphmgpu.graph._layers import is_one_task, plan_of
+from graphmgpu.graph._executor import executor, is_brief, with_executor
+from graphmgpu.graph._layers import plan_of
+from graphmgpu.graph._lowering import tile_keys
 from graphmgpu.graph._pickles import reduced
 from graphmgpu.graph._repeats import counting_repeats
 from graphmgpu.plan._fusion import is_small
@@ -30,12 +31,12 @@ from graphmgpu.runtime.host._watched import await_records, unguarded
 from graphmgpu.runtime.tasks._copies import to_host
 
 
-def _is_direct(plan: Plan, client: Client | None) -> bool:
-    """Whether to run the tasks as they are, since dask's optimizer would take longer than they."""
+def _direct_executor(plan: Plan, client: Client | None) -> Callable[..., Any] | None:
+    """It takes the tasks as they are, where dask's optimizer would take longer than they."""
     left_to_dask = client.asynchronous if client else dask.config.get("scheduler", None)
-    if left_to_dask or running_worker():
-        return False
-    return is_one_task(plan, context_of(client).machine)
+    if left_to_dask or running_worker() or not is_brief(plan, client):
+        return None
+    return executor(client, brief=True, wait=False)
 
 
 def _can_wait(options: dict[str, Any]) -> bool:
@@ -89,10 +90,10 @@ class Result(da.Array):
         if not kwargs and self._is_worth_collecting(plan):
             return collect(self, np.empty(self.shape, self.dtype))
         with counting_repeats([self], client := current_client()), computing(self, plan):
-            if not (kwargs or client) and _is_direct(plan, None):
+            if not (kwargs or client) and (get := _direct_executor(plan, None)):
                 join, arguments = self.__dask_postcompute__()
                 nested: Any = self.__dask_keys__()
-                return join(executor(None, small=True)(all_tasks(self.dask), nested), *arguments)
+                return join(get(all_tasks(self.dask), nested), *arguments)
             return super().compute(**with_executor(kwargs))
 
     def persist(self, **kwargs: Any) -> Any:
@@ -112,10 +113,10 @@ class Result(da.Array):
         with unbatched(client := current_client()):
             if client:
                 await_records()
-            if not kwargs and _is_direct(plan, client):
-                get = executor(client, small=True, wait=False)
-                key = (self.name, *[0] * self.ndim)  # it has one tile
-                tiles = {key: get(needed_for(all_tasks(self.dask), key), [key])[0]}
+            if not kwargs and (get := _direct_executor(plan, client)):
+                keys = tile_keys(self.name, self.chunks)
+                made = get(needed_for(all_tasks(self.dask), *keys), keys)
+                tiles = dict(zip(keys, made, strict=True))
                 return type(self)(tiles, self.name, self.chunks, meta=meta_of(self))
             return super().persist(**with_executor(kwargs))
 

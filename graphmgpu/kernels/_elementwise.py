@@ -30,19 +30,13 @@ def elementwise(form: Form, expression: Expression, *arguments: LazyView | Scala
             ]
             result = queue.empty(form.shape, form.dtype)
             with queue.computing() as compute:
-                compute.evaluate(expression, result, _unstacked(expression, values), queue.empty)  # type: ignore[attr-defined]
+                compute.evaluate(expression, result, values, queue.empty)  # type: ignore[attr-defined]
             return result
     start, result = time.monotonic(), np.empty(form.shape, form.dtype)
     values = [joined(x) if isinstance(x, LazyView) else x for x in arguments]
-    evaluate_on_host(expression, result, _unstacked(expression, values))
+    evaluate_on_host(expression, result, values)
     note_other_task(start)
     return in_form(form, result)
-
-
-def _unstacked(expression: Expression, values: list[Any]) -> list[Any]:
-    """If the parts of a reduction have several fields, those come stacked in one array."""
-    stacked = expression.reduced is not None and np.ndim(values[0]) > len(expression.reduced)
-    return [*values[0]] if stacked else values
 
 
 def evaluate_on_host(expression: Expression, result: HostArray, values: Sequence[Any]) -> None:
@@ -65,7 +59,10 @@ def evaluate_on_host(expression: Expression, result: HostArray, values: Sequence
         inputs = (tiles[~at] if at < 0 else values[at] for at in terms[-1].inputs)
         with np.errstate(**dict(terms[-1].errors)):
             part = terms[-1].on_host(*inputs)
-            result[...] = (finish.on_host(*part) if finish else part).reshape(result.shape)
+            if finish:
+                fields = part if part.ndim > len(reduced) else [part]
+                part = finish.on_host(*(fields[~k] if k < 0 else values[k] for k in finish.inputs))
+            result[...] = part.reshape(result.shape)
 
 
 def _fill(

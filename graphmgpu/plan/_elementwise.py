@@ -53,6 +53,11 @@ def with_elementwise_fused(array: Chunked) -> list[Node]:
     return [x.form if isinstance(x, Operation) else x for x in kept]
 
 
+def only_launches(node: Node) -> bool:
+    """Whether its tasks hand kernels to a GPU and return, with no work for the host and no wait."""
+    return _is_elementwise(node) and _runs_on(node) == (True, True)
+
+
 def _is_elementwise(node: Node) -> TypeGuard[Operation]:
     if not (isinstance(node, Operation) and node.algorithm is elementwise):
         return False

@@ -14,7 +14,6 @@ from graphmgpu.plan._nodes import Declaration, Foreign, Fused, Node, Operation, 
 from graphmgpu.program._limits import Size
 from graphmgpu.program._machine import Machine
 from graphmgpu.program._operand import Operand
-from graphmgpu.runtime.dask._graphs import is_computed
 
 M = TypeVar("M", bound=Operand)
 
@@ -31,7 +30,7 @@ def is_small(nodes: Sequence[Node], machine: Machine) -> bool:
             if node.annotations or max(tiles) > 1:
                 return False
             size += node.declared.working_bytes
-        elif isinstance(node, Foreign) and not all(is_computed(node.graph, x) for x in node.names):
+        elif isinstance(node, Foreign) and not node.is_computed:
             return False
     return any(isinstance(x, Recorded) for x in nodes) and size <= _BUDGET_SHARE * machine.budget
 

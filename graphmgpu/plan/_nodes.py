@@ -32,6 +32,7 @@ class Foreign(Node):
     names: list[str]  # of the layers of that graph which no other node stands for
     #: Two arrays of one name have the same values if their nodes have the same identity.
     identity: Hashable
+    is_computed: bool  # all of its layers are tiles that exist
 
 
 class Declaration(NamedTuple):

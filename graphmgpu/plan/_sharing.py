@@ -12,13 +12,25 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from graphmgpu.backends._expression import Code, Fold
 from graphmgpu.plan._data import Chunked, Embedded, Generated, InPlace
 from graphmgpu.plan._nodes import Foreign, Operation
 from graphmgpu.program._operand import Operand
 from graphmgpu.program._program import Options
 from graphmgpu.runtime.dask._warnings import THIS_PROCESS
 
-_COMPARABLE = {type(None), bool, int, range, Options, CodeType, np.ufunc, type(np.where)}
+_COMPARABLE = {
+    type(None),
+    bool,
+    int,
+    range,
+    Options,
+    Code,
+    Fold,
+    CodeType,
+    np.ufunc,
+    type(np.where),
+}
 
 _in_use: WeakValueDictionary[Hashable, Operation] = WeakValueDictionary()
 
@@ -45,20 +57,22 @@ def signature_of(operation: Operation, data: list[Hashable]) -> Hashable:
 
 def _signature(value: object, data: list[Hashable]) -> Hashable:
     """What an argument is, apart from the entries of operands. Their identities go to `data`."""
-    if isinstance(value, Operand):
-        data.append(identity_of(value.data))
-        layout = value.stored_shape, value.stored_chunks, value.axes, value.conjugated
-        return value.dtype, value.on_device, value.held, value.lazy, layout
-    if (kind := type(value)) in _COMPARABLE or isinstance(value, np.dtype):
+    if (kind := type(value)) in _COMPARABLE:
         return kind, value
     if isinstance(value, tuple):
         return tuple([_signature(each, data) for each in value])
-    if isinstance(value, float | complex | np.number | np.bool_):
-        return kind.__name__, np.asarray(value).tobytes()  # 0.0 and -0.0 are equal, but differ
     if isinstance(value, str):
         if value is THIS_PROCESS:  # the operation may warn, and each call is owed its own warning
             data.append(object())
         return value
+    if isinstance(value, Operand):
+        data.append(identity_of(value.data))
+        layout = value.stored_shape, value.stored_chunks, value.axes, value.conjugated
+        return value.dtype, value.on_device, value.held, value.lazy, layout
+    if isinstance(value, np.dtype):
+        return value.str
+    if isinstance(value, float | complex | np.number | np.bool_):
+        return kind.__name__, np.asarray(value).tobytes()  # 0.0 and -0.0 are equal, but differ
     if isinstance(value, partial):
         return _signature((value.func, value.args, *value.keywords.items()), data)
     is_ours = isinstance(value, FunctionType) and value.__module__.startswith("graphmgpu.")

@@ -8,7 +8,7 @@ import graphmgpu as gm
 
 pytestmark = pytest.mark.gpu
 
-REDUCTIONS = np.sum, np.max, np.std, np.nanvar, np.any
+REDUCTIONS = np.sum, np.max, np.mean, np.nanmean, np.std, np.nanvar, np.any
 
 
 def drawn_shape(rng, entries):

@@ -88,9 +88,9 @@ def place_of(task: object) -> Placed | None:
     return task.func if isinstance(task, Task) and isinstance(task.func, Placed) else None
 
 
-def needed_for(tasks: dict[Key, Any], key: Key) -> dict[Key, Any]:
-    """Those of the tasks and data that lead to one result."""
-    needed, keys = dict[Key, Any](), [key]
+def needed_for(tasks: dict[Key, Any], *results: Key) -> dict[Key, Any]:
+    """Those of the tasks and data that lead to some results."""
+    needed, keys = dict[Key, Any](), [*results]
     while keys:
         if (key := keys.pop()) not in needed and key in tasks:
             needed[key] = tasks[key]

@@ -73,13 +73,17 @@ def evaluate(expression: Expression, result: Tile, values: Sequence[Any], empty:
     """The result is row-major. The values are numbers, and arrays that broadcast."""
     if not result.size:
         return
-    last = expression.terms[-1]
+    *links, last = map(_link, expression.terms)
+    fold = last.code if isinstance(last.code, Fold) else None
+    if fold and fold.merges_parts:  # their fields come stacked, and are read as separate arrays
+        first, *others = values[0]
+        last = last._replace(inputs=(0, *range(len(values), len(values) + len(others))))
+        values = [first, *values[1:], *others]
     shape = result.shape if expression.reduced is None else expression.reduced
-    reduced = last.on_device.axes if isinstance(last.on_device, Fold) else None
     arrays = [x for x in values if isinstance(x, cupy.ndarray)]
-    kept, looped, lanes_along_x = _layout(shape, reduced, arrays, result.itemsize)
+    kept, looped, lanes_along_x = _layout(shape, fold and fold.axes, arrays, result.itemsize)
     chain = Chain(
-        tuple(map(_link, expression.terms)),
+        (*links, last),
         expression.finish and _link(expression.finish),
         tuple(x.dtype if isinstance(x, cupy.ndarray) else None for x in values),
         result.dtype,
@@ -91,12 +95,12 @@ def evaluate(expression: Expression, result: Tile, values: Sequence[Any], empty:
 
     count, length = (prod(axis.extent for axis in axes) for axes in (kept, looped))
     grid = _Grid(count, length, 1, lanes_along_x)
-    if reduced is None:
+    if fold is None:
         return grid._replace(splits=grid.groups).launch(_kernel(chain, "map_entries"), arguments)
     wanted = -(-_ENOUGH_BLOCKS // grid.blocks_of_a_split)
     splits = max(1, min(wanted, grid.groups, length // FEWEST_ENTRIES))
-    fields = 1 if isinstance(last.on_device, Fold) and last.on_device.ufunc else 4
-    partial = empty((splits, count, fields), last.dtype) if splits > 1 else np.uintp(0)
+    states = splits, count, fold.fields + 1  # the moments also hold their origin
+    partial = empty(states, last.dtype) if splits > 1 else np.uintp(0)
     grid._replace(splits=splits).launch(_kernel(chain, "fold_entries"), arguments, partial)
     if splits > 1:
         _Grid(count, splits, 1, False).launch(_kernel(chain, "fold_splits"), arguments, partial)

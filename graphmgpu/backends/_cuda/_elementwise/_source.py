@@ -37,7 +37,7 @@ class Chain(NamedTuple):
         """Each number is passed in the dtype in which its link takes it."""
         return {
             at: dtype
-            for code, _, inputs in self.links
+            for code, _, inputs in filter(None, (*self.links, self.finish))
             if isinstance(code, Code)
             for at, dtype in zip(inputs, code.inputs, strict=True)
             if at >= 0 and self.arguments[at] is None
@@ -59,7 +59,7 @@ def source_of(chain: Chain) -> str:
     }
     for k, link in enumerate(links):
         values[~k] = writer.call(link, [*map(_name, link.inputs)])
-    ending = _ending(writer, chain)
+    ending = _ending(writer, chain, values)
     statements = "".join(f"  const auto {_name(at)} = {value};\n" for at, value in values.items())
     generated = f"""
 {writer.text()}
@@ -69,8 +69,9 @@ __device__ __forceinline__ State chain(const Arguments& arguments, const Positio
 }}
 __device__ void store(const Arguments& arguments, const Position& position, Index kept,
                       State state) {{
-  auto* result = &position.in<{c_type(chain.result)}>(arguments.arrays[ARRAYS - 1]);
-  {ending.store};
+  using Result = {c_type(chain.result)};
+  Result* result = &position.in<Result>(arguments.arrays[ARRAYS - 1]);
+  {ending.store}
 }}
 """
     counts = *chain.axes, len(arrays) + 1, max(len(numbers), 1)
@@ -102,23 +103,26 @@ class _Ending(NamedTuple):
     store: str  # the statements that write a State to `result`
 
 
-def _ending(writer: "_Writer", chain: Chain) -> _Ending:
-    last, converted = chain.links[-1], f"*result = convert<{c_type(chain.result)}>({{}})"
-    own, names = c_type(last.dtype), [*map(_name, last.inputs)]
-    if isinstance(last.code, Code):
-        return _Ending(f"using State = {own};", writer.call(last, names), converted.format("state"))
-    inputs = ", ".join(f"convert<{own}>({name})" for name in names)
-    definitions = "using State = {};\n__device__ State merge(State a, State b) {{ return {}; }}"
-    if last.code.ufunc:
-        merged = writer.call(last._replace(code=Code(last.code.ufunc, (last.dtype,) * 2)), "ab")
-        return _Ending(definitions.format(own, merged), inputs, converted.format("state"))
-    fields = "state.count", "state.origin + state.mean", "state.squares"
-    if chain.finish:
-        store = converted.format(writer.call(chain.finish, fields))
+def _ending(writer: "_Writer", chain: Chain, values: dict[int, str]) -> _Ending:
+    (code, dtype, inputs), finish = chain.links[-1], chain.finish
+    state, names, fields = c_type(dtype), [*map(_name, inputs)], ["state"]
+    if isinstance(code, Code):
+        made, merged = writer.call(chain.links[-1], names), None
+    elif code.fields:
+        converted = ", ".join(f"convert<{state}>({name})" for name in names)
+        made = f"State::{'from' if code.merges_parts else 'of'}({converted})"
+        state, merged = f"{code.name}<{state}>", "a.with(b)"
+        fields = [f"state.field({at})" for at in range(code.fields)]
     else:
-        store = "; ".join(f"result[{at} * kept] = {field}" for at, field in enumerate(fields))
-    moments = definitions.format(f"Moments<{own}>", "a.with(b)")
-    return _Ending(moments, f"State::of({inputs})", store)
+        made = f"convert<{state}>({names[0]})"
+        merged = writer.call(Link(Code(code.name, (dtype, dtype)), dtype, ()), "ab")
+    if finish:
+        fields = [
+            writer.call(finish, [values[at] if at >= 0 else fields[~at] for at in finish.inputs])
+        ]
+    merge = f"__device__ State merge(State a, State b) {{ return {merged}; }}" if merged else ""
+    stores = (f"result[{at} * kept] = convert<Result>({x});" for at, x in enumerate(fields))
+    return _Ending(f"using State = {state};\n{merge}", made, " ".join(stores))
 
 
 class _Writer:

@@ -88,6 +88,20 @@ __device__ R real_product(R a, R b) { return a * b; }
 template <typename R>
 __device__ R real_product(complex<R> a, complex<R> b) { return a.real() * b.real() + a.imag() * b.imag(); }
 
+// A struct for a reduction with several fields is made `of` an entry, of an entry under a mask, or
+// `from` the fields of a set. It is merged `with` another, and gives each `field`.
+
+// The count and the sum of a set.
+template <typename T>
+struct Tally {
+  T count, sum;
+
+  __device__ static Tally from(T count, T sum) { return {count, sum}; }
+  __device__ static Tally of(T x, T mask) { return {mask, x}; }  // x is 0 where the mask is
+  __device__ Tally with(const Tally& other) const { return {count + other.count, sum + other.sum}; }
+  __device__ T field(int at) const { return at == 0 ? count : sum; }
+};
+
 // The count, the mean and the sum of squared deviations of a set, which are merged by the formulas
 // of Chan, Golub and LeVeque (1979). The mean is kept as its distance from one member, `origin`, so
 // that data far from zero loses no digits.
@@ -97,14 +111,14 @@ struct Moments {
   T origin, mean;
   Real count, squares;
 
-  __device__ static Moments of(T count, T mean, T squares) {
+  __device__ static Moments from(T count, T mean, T squares) {
     return {mean, T(0), convert<Real>(count), convert<Real>(squares)};
   }
 
   // As in NumPy, an infinite entry makes the variance NaN.
   __device__ static Moments of(T x) { return {x, T(0), 1, real_product(x - x, x - x)}; }
 
-  __device__ static Moments of(T x, T mask) { return mask != T(0) ? of(x) : of(T(0), T(0), T(0)); }
+  __device__ static Moments of(T x, T mask) { return mask != T(0) ? of(x) : from(T(0), T(0), T(0)); }
 
   __device__ Moments with(const Moments& other) const {
     if (count == 0) return other;
@@ -115,4 +129,6 @@ struct Moments {
     // An overflow leaves the sum infinite. In the mean, it would turn the next sum into NaN.
     return {origin, isinf(sum) ? T(0) : mean + step * share, total, sum};
   }
+
+  __device__ T field(int at) const { return at == 0 ? T(count) : at == 1 ? origin + mean : T(squares); }
 };
