@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import building
+from benchmarks import DETAILS, building
 from benchmarks.cases import CASES, SYMMETRIC
 from graphmgpu.backends._discovery import usable_gpu
 
@@ -64,9 +64,10 @@ def main(only: tuple[str, ...], repeats: int, shrink: int, pages: tuple[Path, ..
         marked = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
         homes = [page for page in pages if marked.search(page.read_text())]
         if pages and not homes:
-            raise click.ClickException(f"no page has a <!-- {name} --> ... <!-- end --> section")
+            click.echo(f"No page has a <!-- {name} --> section, so this is not written.", err=True)
+        summary = table.partition(DETAILS)[0].rstrip() + "\n"
         for page in homes:
-            page.write_text(marked.sub(table + "\n", page.read_text(), count=1))
+            page.write_text(marked.sub(summary, page.read_text(), count=1))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from cupy_backends.cuda.libs import cublas, cusolver
 from distributed import Client, wait
 
 import graphmgpu as gm
-from benchmarks import factorizations, on_worker, timing
+from benchmarks import DETAILS, factorizations, on_worker, timing
 from graphmgpu.backends._cuda._cublas import BlasHandle
 from graphmgpu.backends._cuda._cusolver import SolverHandle
 
@@ -270,11 +270,12 @@ def report(shrink: int, repeats: int) -> Iterator[str]:
     with timing.cluster(budget=(budget := 16 * 2**30 // shrink**2)):
         yield from streamed([product], budget)
     with timing.cluster(budget=(budget := 6 * 2**30 // shrink**2)) as cluster:
-        yield from streamed(usual, budget)
+        yield from streamed(usual[2:], budget)  # the part `streaming` has the other two
         yield from resident(cluster.client, [product], f", spilled in {timing.gib(budget)}")
-    yield from _other_shapes(shrink, repeats)
     if own:
         yield (
             f"\nWith its own emulation allowed, cuBLAS {version // 10000}.{version // 100 % 100} "
             f"takes {1000 * own.seconds:.0f} ms for the first job. Its error is {own.error:.1e}."
         )
+    yield DETAILS
+    yield from _other_shapes(shrink, repeats)

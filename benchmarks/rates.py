@@ -17,7 +17,7 @@ from dask.core import flatten
 from distributed import Client, futures_of, wait
 
 import graphmgpu as gm
-from benchmarks import allocations, on_worker
+from benchmarks import DETAILS, allocations, on_worker
 from benchmarks.cases import Case
 from benchmarks.timing import REST, log
 
@@ -172,6 +172,7 @@ def report(cases: list[Case], repeats: int) -> Iterator[str]:
         )
         ratio = row.cublas_seconds / row.seconds
         yield f"| {row.case} | {ours} | {cublas} | {ratio:.3f} | {stock} ({row.stock_chunk}) |"
+    yield DETAILS
     yield "\n| job | extra device memory | allocations, first run | second run | error |"
     yield "|---|---|---|---|---|"
     for row in rows:

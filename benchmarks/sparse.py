@@ -17,7 +17,7 @@ from cupyx.scipy.sparse.linalg import spsolve_triangular
 from distributed import Client, wait
 
 import graphmgpu as gm
-from benchmarks import timing
+from benchmarks import DETAILS, timing
 from benchmarks.patterns import patterns
 from graphmgpu.backends._cuda._sparse._cusparse import Analysis
 from graphmgpu.backends._sparse._base import Rows, Triangle
@@ -143,3 +143,5 @@ def report(shrink: int, repeats: int) -> Iterator[str]:
         for title, matrices in ("pattern", made), ("matrix", _files()):
             if rows := [_measure(name, a, cluster.client, repeats) for name, a in matrices]:
                 yield from _table(title, rows)
+            if matrices is made:
+                yield DETAILS + "\n"

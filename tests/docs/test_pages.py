@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import tomllib
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,8 @@ def test_a_page(name):
         pytest.importorskip("matplotlib")
     names = {"__name__": "__main__"} | ({} if name in FOR_NEWCOMERS else {"gm": gm, "np": np})
     text = re.sub(r"^```.*", "", page.read_text(), flags=re.MULTILINE)  # line numbers stay
+    if not find_spec("torch"):  # it is too large for CI, and NumPy has the same calls
+        text = text.replace(">>> import torch", ">>> import numpy as torch")
     examples = doctest.DocTestParser().get_doctest(text, names, name, str(page), 0)
     failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
     assert attempted
