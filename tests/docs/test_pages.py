@@ -16,7 +16,8 @@ import graphmgpu as gm
 from graphmgpu._cli import main
 
 ROOT = Path(__file__).resolve().parents[2]
-WITH_EXAMPLES = sorted(p.name for p in ROOT.glob("docs/*.md") if "```pycon" in p.read_text())
+PAGES = sorted(ROOT.glob("docs/*.md"))
+WITH_EXAMPLES = [page.name for page in PAGES if re.search("```(pycon|sh|yaml)", page.read_text())]
 FOR_NEWCOMERS = "tutorial.md", "coming-from.md"
 
 
@@ -60,16 +61,22 @@ def test_a_page(name):
         text = text.replace(">>> import torch", ">>> import numpy as torch")
     examples = doctest.DocTestParser().get_doctest(text, names, name, str(page), 0)
     failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
-    assert attempted
+    assert attempted >= len(blocks(page, "pycon"))
     assert not failed
     for line in "".join(blocks(page, "sh")).splitlines():
         follow(line)
+    for settings in blocks(page, "yaml"):
+        Path("example.yaml").write_text(settings)
+        is_machine = "hardware:" in settings
+        command = "explain matmul --size 4096 --machine" if is_machine else "cluster check"
+        follow(f"graphmgpu {command} example.yaml")
 
 
-@pytest.mark.parametrize("name", FOR_NEWCOMERS)
-def test_no_example_for_newcomers_is_left_out(name):
-    assert name in WITH_EXAMPLES
-    assert set(re.findall(r"```(\w+)", (ROOT / "docs" / name).read_text())) <= {"pycon", "sh"}
+def test_no_example_is_left_out():
+    """tests/drivers/test_worked_examples.py runs the Python of design.md."""
+    for page in PAGES:
+        languages = set(re.findall(r"```(\w+)", page.read_text()))
+        assert languages <= ({"python"} if page.name == "design.md" else {"pycon", "sh", "yaml"})
 
 
 def test_the_commands_in_the_readme():
@@ -82,4 +89,4 @@ def test_the_commands_in_the_readme():
 def test_the_readme_lists_every_page():
     only_in_the_site = {"index.md", "CONTRIBUTING.md", "CHANGELOG.md"}
     listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text(), re.M)
-    assert set(listed) == {page.name for page in ROOT.glob("docs/*.md")} - only_in_the_site
+    assert set(listed) == {page.name for page in PAGES} - only_in_the_site
