@@ -1,12 +1,12 @@
 """Plays a graph through on a clock, with a queue for each GPU, bus, link and the scheduler."""
 
 import heapq
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Mapping
 from itertools import count
 
 from graphmgpu.program._hardware import Hardware
-from graphmgpu.program._machine import stored_bytes
+from graphmgpu.program._machine import running_bytes, stored_bytes
 from graphmgpu.program._work import Work
 
 #: Where bytes come from or go to, beside the workers' ranks.
@@ -17,11 +17,13 @@ _MESSAGE = 50_000_000  # bytes, up to which dask asks a worker for several resul
 
 
 class _Worker:
-    def __init__(self, lanes: int, capacity: float) -> None:
+    def __init__(self, lanes: int, budget: int) -> None:
         self.threads = lanes
         self.lanes = [0.0] * lanes  # a heap of the times at which they are free
         self.ready: list[tuple[float, int, Hashable]] = []
-        self.room = capacity
+        self.room = stored_bytes(budget)
+        self.reserve = running_bytes(budget)
+        self.running = deque[int](maxlen=lanes)  # the bytes that the task in each lane allocates
         self.on_device: OrderedDict[Hashable, int] = OrderedDict()  # the longest unused first
         self.spilled: dict[Hashable, int] = {}
         self.replicas: set[Hashable] = set()  # of other workers' results
@@ -39,8 +41,7 @@ class Simulation:
         machine = hardware.machine
         self._graph, self._outputs, self._hardware = graph, outputs, hardware
         self._workers = [
-            _Worker(machine.lanes, stored_bytes(machine.seen_by(rank).budget))
-            for rank in range(machine.workers)
+            _Worker(machine.lanes, machine.seen_by(rank).budget) for rank in range(machine.workers)
         ]
         self._events: list[tuple[float, int, Callable[..., None], tuple[Hashable, ...]]] = []
         self._numbers = count()
@@ -164,6 +165,9 @@ class Simulation:
     def _run(self, work: Work, inputs_done: float) -> tuple[float, float]:
         """When a task returns, and when its device is done with it."""
         worker, (_, _, gpu, rates) = self._workers[work.rank], self._hardware.workers[work.rank]
+        # Running tasks that need more than their reserve push tiles out.
+        worker.running.append(work.buffers + work.size * work.on_device)
+        self._spill(work.rank, max(0, sum(worker.running) - worker.reserve), charged=True)
         begin = max(self._now, heapq.heappop(worker.lanes))
         upload = work.upload + self._unspill(work)
         self.moved[HOST, work.rank] += upload
@@ -245,10 +249,14 @@ class Simulation:
             self._put(key, work.size, rank, charged)
 
     def _put(self, key: Hashable, size: int, rank: int, charged: bool) -> None:
+        self._workers[rank].on_device[key] = size
+        self._workers[rank].room -= size
+        self._spill(rank, 0, charged)
+
+    def _spill(self, rank: int, wanted: int, charged: bool) -> None:
+        """Spill the tiles that were unused the longest, until so many bytes are free."""
         worker, (_, _, gpu, rates) = self._workers[rank], self._hardware.workers[rank]
-        worker.on_device[key] = size
-        worker.room -= size
-        while worker.room < 0 and self._hardware.clustered:
+        while worker.room < wanted and worker.on_device and self._hardware.clustered:
             old, old_size = worker.on_device.popitem(last=False)
             worker.spilled[old] = old_size
             worker.room += old_size
