@@ -1,10 +1,18 @@
 """A task as the cost model sees it, and the memory that a graph of them can take."""
 
 import heapq
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import ceil
+
+from graphmgpu.program._machine import Machine
 
 _ROUNDING = 512  # bytes, to which the pool rounds each buffer up
+#: A result is taken to be freed within so many seconds of its last reader's end. That takes a trip
+#: to the scheduler, which is usually far shorter.
+_FREEING = 0.1
+_SHORTEST_TASK = 1e-4  # seconds
 
 
 @dataclass(slots=True)
@@ -38,17 +46,59 @@ class Work:
     device_bytes: int = 0  # it reads so many of tiles on its device, or uploads them if spilled
 
 
-def peak_bound(graph: Mapping[Hashable, Work], rank: int, lanes: int, cuda: bool) -> int:
+def replaced_results(
+    graph: Mapping[Hashable, Work], outputs: Collection[Hashable]
+) -> set[Hashable]:
+    """The results whose only reader makes one at least as large on the same device, as a
+    factorization does with the tiles of a lazy operand. Each reader replaces at most one.
+    """
+    readers = Counter([*outputs, *(key for work in graph.values() for key in work.inputs)])
+    replaced = set[Hashable]()
+    for work in graph.values():
+        sizes = {
+            key: x.size
+            for key in work.inputs
+            if readers[key] == 1 and (x := graph[key]).rank == work.rank and x.size <= work.size
+            if x.on_device and not (x.ready or x.passes_on)
+        }
+        if sizes and work.on_device and not (work.passes_on or work.free):
+            replaced.add(max(sizes, key=sizes.__getitem__))
+    return replaced
+
+
+def peak_bound(
+    graph: Mapping[Hashable, Work], replaced: Collection[Hashable], rank: int, machine: Machine
+) -> int:
     """The most that a graph adds to a worker's device memory, in whatever order its tasks run."""
-    own = [work for work in graph.values() if work.rank == rank and not (work.ready or work.free)]
-    running = sum(heapq.nlargest(lanes, (work.buffers for work in own)))
-    if not cuda:
+    own = {key: x for key, x in graph.items() if x.rank == rank and not (x.ready or x.free)}
+    running = sum(heapq.nlargest(machine.lanes, (work.buffers for work in own.values())))
+    if not machine.cuda:
         return running
     stored: dict[Hashable, int] = {}
-    for work in own:
+    lasting = set[Hashable]()
+    for key, work in own.items():
         if work.on_device and not work.passes_on:
             stored[work.name] = max(work.size, stored.get(work.name, 0))
-    for key in {key for work in own for key in work.inputs}:
+            lasting.update(() if key in replaced else [work.name])
+    freed = sum(size for name, size in stored.items() if name not in lasting)
+    freed -= min(freed, _lingering(graph, own.values(), replaced, machine.lanes))
+    for key in {key for work in own.values() for key in work.inputs}:
         if (source := graph[key]).rank != rank and source.on_device:
             stored["fetched", key] = source.size
-    return running + sum(stored.values()) + _ROUNDING * (len(stored) + 8 * lanes)
+    return running + sum(stored.values()) - freed + _ROUNDING * (len(stored) + 8 * machine.lanes)
+
+
+def _lingering(
+    graph: Mapping[Hashable, Work], own: Iterable[Work], replaced: Collection[Hashable], lanes: int
+) -> int:
+    """The most bytes of replaced results whose readers are running, or have only just ended."""
+    readers = [
+        (graph[key].size, work.kernel_seconds + _SHORTEST_TASK)
+        for work in own
+        for key in work.inputs
+        if key in replaced
+    ]
+    total, left = sum(heapq.nlargest(2 * lanes, (size for size, _ in readers))), _FREEING
+    for size, seconds in sorted(readers, key=lambda pair: pair[0] / pair[1], reverse=True):
+        total, left = total + ceil(size * min(1, max(0, left) / seconds)), left - seconds
+    return total

@@ -10,7 +10,7 @@ from distributed import Client, futures_of
 
 from graphmgpu.program._hardware import Hardware
 from graphmgpu.program._simulation import HOST, Simulation
-from graphmgpu.program._work import Work, peak_bound
+from graphmgpu.program._work import Work, peak_bound, replaced_results
 from graphmgpu.report._measuring import hardware_of, memory_uses
 from graphmgpu.report._outline import Outline, outline
 from graphmgpu.report._table import Table, Tabular, duration, flop_rate
@@ -106,10 +106,10 @@ def _explain(
 ) -> Explanation:
     machine, workers = hardware.machine, hardware.workers
     run = Simulation(graph, set(drawn.outputs), hardware)
-    devices = []
+    devices, replaced = [], replaced_results(graph, drawn.outputs)
     for rank, (worker, use) in enumerate(zip(workers, held, strict=True)):
         budget = machine.seen_by(rank).budget
-        peak = use.in_use + peak_bound(graph, rank, machine.lanes, machine.cuda)
+        peak = use.in_use + peak_bound(graph, replaced, rank, machine)
         flops = sum(work.flops for work in graph.values() if work.rank == rank)
         devices.append(Share(worker.name, flops, min(peak, budget) if use.capped else peak, budget))
     names = {HOST: "host"} | {rank: worker.name for rank, worker in enumerate(workers)}
