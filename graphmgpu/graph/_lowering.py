@@ -151,9 +151,12 @@ class Lowering:
         rank, label = task.owner, task.target.matrix
         index = self._matrices[label].index_of(task.target)
         purpose = "sum" if self._names.get(label) == self.tasks.name else f"{label.name}-sum"
-        reads = [
-            self._argument(read, rank, label) for step in task.steps for read in reads_of(step)
-        ]
+        reads = []
+        for read in (read for step in task.steps for read in reads_of(step)):
+            if prefetches:
+                # dask fetches nothing for a final task before its diagonal tile exists too.
+                prefetches.ahead = task.final and type(read) is Panel and read.block.matrix == label
+            reads.append(self._argument(read, rank, label))
         start = task.start and self._argument(task.start.a, rank, label)
         sums = [self.tasks.reference(self.tasks.key(purpose, *index, part)) for part in task.sums]
         after = [self.tasks.reference(self.key_of(value)) for value in task.after]

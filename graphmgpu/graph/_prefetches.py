@@ -51,6 +51,8 @@ class Prefetches:
         self.tight = most_bytes > min(capacities)
         #: Prefetches get the priority of the task for which they are added.
         self.priority: float | None = None
+        #: Whether a tile from another host gets a prefetch even if it needs no relay.
+        self.ahead = False
         self._tasks, self._machine = tasks, machine
         # Making room for several replicas at once takes fewer markers.
         self._receivers = [
@@ -79,9 +81,10 @@ class Prefetches:
 
     def _open(self, tile: HeldTile, rank: int, task: int, relayed: bool) -> Replica:
         machine, replica = self._machine, Replica(tile.size, rank, tile.key)
-        if not machine.is_large:
+        crosses = (host := machine.host_of(rank)) != machine.host_of(tile.owner)
+        if not machine.is_large or (self.ahead and crosses and not relayed):
             replica.held = True
-        elif relayed and (host := machine.host_of(rank)) != machine.host_of(tile.owner):
+        elif relayed and crosses:
             relay = self._relays.get((tile.key, host))
             if not (relay and relay.alive):
                 key = self._upstream(tile, rank, task)
@@ -147,7 +150,7 @@ class Prefetches:
         receiver = self._receivers[rank]
         tasks = receiver.tasks[receiver.passed[-1] : count]
         # dask keeps a marker's inputs until it runs, so it names only the last of a chain of sums.
-        taken = {each.key for _, sums in tasks for each in sums if self._machine.has_many_gpus}
+        taken = {each.key for _, sums in tasks for each in sums}
         after = *receiver.markers[-1:], *(x for x, _ in tasks if x.key not in taken), *others
         receiver.markers.append(self._add("room", rank, URGENT, make_room, dropped, *after))
         receiver.passed.append(max(count, receiver.passed[-1]))

@@ -39,7 +39,7 @@ def _solve_seconds(machine: Machine, order: int, count: int, itemsize: int) -> f
     start = _DASK.before_start(tasks=3 * count**2, inputs=count**3)
     # Each row of tiles waits for a diagonal solve and a part of an update. It also waits for a
     # part of the time in which one link carries a tile to all other hosts.
-    wait = 1.5 * side**3 / _FLOPS + 0.25 * other_hosts * side**2 * itemsize / _NETWORK
+    wait = 1.5 * side**3 / _FLOPS + 0.125 * other_hosts * side**2 * itemsize / _NETWORK
     return start + count * wait
 
 

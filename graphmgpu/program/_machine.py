@@ -61,6 +61,10 @@ class Machine:
         """Whether tiles are chosen by estimated cost. For one or two GPUs, they follow timings."""
         return self.cuda and self.workers > 2
 
+    @property
+    def has_many_hosts(self) -> bool:
+        return len(set(self.hosts)) > 2
+
     def host_of(self, rank: int) -> int:
         return self.hosts[rank] if self.hosts else 0
 

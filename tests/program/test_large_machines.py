@@ -1,6 +1,6 @@
 """Plans and graphs for machines with more than four workers. These tests need no cluster."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
 from graphlib import TopologicalSorter
 from random import Random
@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from plan_helpers import (
+    GIB,
     Plan,
     distributed,
     gpus,
@@ -22,6 +23,7 @@ from plan_helpers import (
 
 from graphmgpu._cli._imagined import imagined_job, imagined_operand
 from graphmgpu.algorithms._cholesky import cholesky
+from graphmgpu.algorithms._gemm import gemm
 from graphmgpu.algorithms._lu import lu
 from graphmgpu.cluster._description import described
 from graphmgpu.drivers._matrix import drive
@@ -86,19 +88,37 @@ def test_updates_move_only_within_their_host():
 
 
 def test_between_hosts_the_older_updates_of_a_tile_share_longer_tasks():
-    plan = Plan(gpus(64, hosts=HOSTS), cholesky, matrix(262144, 262144), False)
-    tasks = [task for task in plan.tasks if plan.tile_of(task) == (26, 30)]
-    assert [len(products_of(task)) for task in tasks] == [2, 8, 8, 4, 2, 1, 1]
+    plan = Plan(gpus(64, hosts=HOSTS), cholesky, matrix(300_000, 300_000), False)
+    tasks = [task for task in plan.tasks if plan.tile_of(task) == (22, 30)]
+    assert [len(products_of(task)) for task in tasks] == [6, 8, 4, 2, 1, 1]
+    assert [k for task in tasks for k in products_of(task)] == list(range(22))
+    assert [task.final for task in tasks] == [False] * 5 + [True]
+
+
+def test_between_hosts_the_owner_of_a_tile_of_zeros_helps_with_its_mirror_image():
+    plan = Plan(gpus(64, hosts=HOSTS), cholesky, matrix(300_000, 300_000), False)
+    tasks = sorted((x for x in plan.tasks if plan.tile_of(x) == (26, 30)), key=lambda x: x.part)
+    helper = plan.program.usual_owner(plan.program.results[0].tile_at((30, 26)))
     assert [k for task in tasks for k in products_of(task)] == list(range(26))
-    assert [task.final for task in tasks] == [False] * 6 + [True]
+    assert [k for x in tasks if x.owner == helper for k in products_of(x)] == list(range(8))
+    flops = flops_by_rank(plan)
+    assert max(flops.values()) < 1.45 * flops.total() / 64  # 1.64 with no helpers
+
+
+def test_a_solve_between_hosts_begins_tiles_early_even_with_one_for_each_worker():
+    description = {
+        "workers": 16,
+        "hardware": {"hosts": 2, "peer": "300 GB/s", "network": "25 GB/s"},
+    }
+    assert predicted(description, "solve-triangular", 131072).efficiency > 0.75
 
 
 def test_between_hosts_a_worker_takes_the_tiles_of_a_column_one_at_a_time():
-    plan = Plan(gpus(64, hosts=HOSTS), cholesky, matrix(262144, 262144), False)
+    plan = Plan(gpus(64, hosts=HOSTS), cholesky, matrix(300_000, 300_000), False)
     index_of = plan.program.results[0].index_of
     waits = {plan.tile_of(task): index_of(*task.after) for task in plan.tasks if task.after}
     assert waits == {(i, j): (i - 8, j) for j in range(32) for i in range(8, j + 1)}
-    assert all(task.part == 0 for task in plan.tasks if task.after)
+    assert all(task.start or not task.sums for task in plan.tasks if task.after)
 
 
 def test_cholesky_does_not_cut_its_tiles_for_very_many_gpus():
@@ -152,26 +172,24 @@ def test_a_tile_of_a_product_has_no_relay_on_a_host_with_one_reader():
     assert purposes({"workers": 16, "hardware": {"hosts": 2}}, "matmul", 65536)["matmul-fetch"]
 
 
-def test_a_tile_of_cholesky_crosses_to_a_host_once_with_no_relay():
-    description, n, side = {"workers": 64, "hardware": {"hosts": 8}}, 131072, 8192
-    assert not purposes(description, "cholesky", n)["cholesky-fetch"]
-    links = predicted(description, "cholesky", n).links
-    far = (link for link in links if HOSTS[int(link.sender)] != HOSTS[int(link.receiver)])
-    # The j + 1 tiles of column j go to the other hosts that have later columns.
-    crossings = sum((j + 1) * min(7, 15 - j) for j in range(16))
-    assert sum(link.bytes for link in far) == crossings * 8 * side**2
-
-
-def test_a_lower_factor_has_relays_only_where_a_whole_host_reads_a_tile():
-    machine = gpus(64, hosts=HOSTS)
-    options = Options(machine, np.dtype(float))
-    x = run("cholesky", options, cholesky, imagined_operand(options, (131072, 131072), True), True)
-    tasks = as_array(x).dask
-    relays = [task for key, task in tasks.items() if "fetch" in key[0]]
-    # A host has whole columns of L. All tiles of column i read the earlier ones of row i.
-    expected = {((i, k), i % 8) for i in range(15) for k in range(i) if (i - k) % 8}
-    found = [(task.args[0].key[1:], HOSTS[place_of(task).owner]) for task in relays]
-    assert sorted(found) == sorted(expected)
+@pytest.mark.parametrize("lower", [False, True])
+def test_a_tile_of_cholesky_crosses_to_a_host_once_and_few_have_relays(lower):
+    options = Options(gpus(64, hosts=HOSTS), np.dtype(float))
+    a = imagined_operand(options, (131072, 131072), True)
+    x = as_array(run("cholesky", options, cholesky, a, lower))
+    tasks = {key: task for key, task in x.dask.items() if task}
+    ranks, readers = {key: place_of(task).owner for key, task in tasks.items()}, defaultdict(set)
+    for key, task in tasks.items():
+        gates = getattr(task.args[0], "after", ())  # a helper waits for a tile on another host
+        for other in () if gates and not task.args[0].start else task.dependencies & tasks.keys():
+            if HOSTS[ranks[other]] != HOSTS[ranks[key]]:
+                readers[other, HOSTS[ranks[key]]].add(ranks[key])
+    assert {len(each) for each in readers.values()} == {1}
+    fetches = [task.args[0].key[1:] for key, task in tasks.items() if "fetch" in key[0]]
+    if lower:  # a whole host reads a row of L, and each tile of the last row is prefetched
+        assert len(fetches) < 0.4 * len(readers)
+    else:  # only the tile above a diagonal one, for each host that has a later column
+        assert Counter(fetches) == {(j - 1, j): min(7, 15 - j) for j in range(1, 15)}
 
 
 @pytest.mark.parametrize(("workers", "inputs"), [(4, 0), (8, 1)])
@@ -232,6 +250,28 @@ def test_the_model_fetches_the_most_urgent_input_first():
     assert Simulation(graph, {"A", "B", "C"}, hardware).seconds == pytest.approx(12, abs=0.1)
 
 
+@pytest.mark.parametrize("n", [70_000, 81_234])
+def test_the_predicted_peak_counts_a_lazy_operand_or_its_factor_but_not_both(n):
+    hardware = described({"workers": 1})
+    options = Options(hardware.machine, np.dtype(float))
+    a = run(
+        "matmul", options, gemm, *(imagined_operand(options, x, True) for x in [(n, 9), (9, n)])
+    )
+    x = as_array(run("cholesky", options, cholesky, a, False))
+    assert 0.5 < on_described(x, hardware, tile_again=False).peak_bytes / (8 * n**2) < 1
+
+
+def test_the_model_spills_for_running_tasks_that_outgrow_their_reserve():
+    hardware = described({"workers": 1, "memory": {"device": "64 GiB"}})
+
+    def spilled(buffers):
+        graph = {at: Work(0, size=GIB, on_device=True, ready=True) for at in range(55)}
+        graph["task"] = Work(0, uses_device=True, buffers=buffers)
+        return Simulation(graph, {"task"}, hardware).spilled
+
+    assert (spilled(8 * GIB), spilled(20 * GIB)) == (0, 12 * GIB)
+
+
 @given(
     st.sampled_from(KINDS),
     st.sampled_from([(5, 1), (6, 2), (6, 3), (12, 2)]),
@@ -271,8 +311,10 @@ def test_in_tight_memory_a_block_column_goes_round_the_hosts_once(tight_lu):
     assert set(passed_on) == {(0, 1), (1, 2), (2, 0)}
 
 
-def test_a_marker_does_not_keep_two_partial_sums_of_one_tile(tight_lu):
-    _, _, tasks = tight_lu
+@pytest.mark.parametrize(("workers", "n"), [(2, 24_000), (12, 56_000)])
+def test_a_marker_does_not_keep_two_partial_sums_of_one_tile(workers, n):
+    options = Options(gpus(workers, 8 * GIB), np.dtype(float))
+    tasks = as_array(run("lu", options, lu, imagined_operand(options, (n, n), True))).dask
     markers = [task for key, task in tasks.items() if "-room-" in key[0]]
     held = [Counter(key[1:-1] for key in x.dependencies if "-sum-" in key[0]) for x in markers]
     assert {count for each in held for count in each.values()} == {1}
@@ -282,7 +324,7 @@ def test_a_marker_does_not_keep_two_partial_sums_of_one_tile(tight_lu):
     ("machine", "orders", "draws", "shares"),
     [
         ("nvlink-8", (100_000, 220_000), 4, (0.85, 0.80, 0.70, 0.55)),
-        ("nodes-8x8", (300_000, 530_000), 1, (0.75, 0.60, 0.40, 0.30)),
+        ("nodes-8x8", (300_000, 530_000), 1, (0.75, 0.60, 0.45, 0.30)),
     ],
 )
 @pytest.mark.parametrize("kind", KINDS)

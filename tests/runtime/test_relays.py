@@ -115,6 +115,17 @@ def test_a_solve_with_fewer_columns_of_tiles_than_workers(client, lower):
     np.testing.assert_allclose(gm.to_numpy(x.persist()), expected, atol=1e-10)
 
 
+@pytest.mark.parametrize("lower", [False, True])
+@pytest.mark.host
+def test_a_complex_factor_whose_tiles_have_helpers(client, lower):
+    a = positive(150, "complex128")
+    x = gm.cholesky(gm.wait(gm.to_device(a, tile=13)), lower=lower, tile=13)
+    tasks = (task.args[0] for key, task in x.dask.items() if "cholesky-sum" in key[0])
+    machine = _context.context_of(client).machine
+    assert any(not (task.start or task.sums) for task in tasks) == machine.has_many_hosts
+    np.testing.assert_allclose(gm.to_numpy(x), scipy.linalg.cholesky(a, lower), atol=1e-12)
+
+
 @pytest.mark.host
 def test_a_general_system(client):
     a, b = B[:256, :256], B[256:512, :40]

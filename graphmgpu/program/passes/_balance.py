@@ -53,7 +53,7 @@ class _TaskGraph:
         ]
         self.delay = _DELAY * sum(self.flops) / len(self.flops)
 
-    def due_times(self, workers: int, in_step: bool) -> list[float]:
+    def due_times(self, due: float) -> list[float]:
         """From the longest chains of tasks that lead to each task, and on from it."""
         spans = [flops + self.delay for flops in self.flops]
         before, after = [0.0] * len(spans), [0.0] * len(spans)
@@ -61,8 +61,6 @@ class _TaskGraph:
             before[at] = max((before[other] + spans[other] for other in needs), default=0)
         for at in reversed(range(len(spans))):
             after[at] = spans[at] + max((after[other] for other in self.readers[at]), default=0)
-        # If the longest chain sets the pace, nothing gains by waiting, and tiles are let go sooner.
-        due = _DUE if workers * max(after) < sum(self.flops) and not in_step else 0
         return [(1 - due) * head - due * tail for head, tail in zip(before, after, strict=True)]
 
 
@@ -137,7 +135,7 @@ def balanced(
 ) -> list[TileTask]:
     """From the tasks of each tile, all of them with the most urgent first."""
     graph = _TaskGraph(tiles, deps)
-    due = graph.due_times(machine.workers, order is Order.IN_STEP)
+    due = graph.due_times(0 if order is Order.IN_STEP else _DUE)
     numbers = sorted(range(len(due)), key=due.__getitem__)
     if order is not Order.BALANCED:
         return [graph.tasks[at] for at in numbers]

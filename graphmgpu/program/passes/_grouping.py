@@ -100,7 +100,7 @@ class Grouping:
         if visited := self._program.matrix_steps[self._tile.target.matrix].policy.visited:
             return self._visiting(visited)
         if rule.doubling:
-            return self._doubling(total)
+            return self._doubling(total, owners.helper_of(*self._tile.index))
         is_plain = not (rule.look_ahead or rule.gated or owners.staying)
         if is_plain and total <= rule.panel_lengths[self._owner]:
             self._add(self._owner, range(total), (), starts=True, final=True)
@@ -132,8 +132,7 @@ class Grouping:
 
     def _visiting(self, matrix: TiledMatrix) -> list[TileTask]:
         """A chain with a task for each visit to a tile of the matrix, on that tile's owner."""
-        self._updates, ranks, visit = [], [], None
-        waiting: list[Step] = []
+        self._updates, ranks, visit, waiting = [], [], None, list[Step]()
         for step in self._tile.steps:
             waiting.append(step)
             if isinstance(step, Gemm | Trsm):
@@ -146,18 +145,24 @@ class Grouping:
         groups = [_Group(rank, (at,)) for at, rank in enumerate(ranks)]
         return self._chained(groups + [_Group(self._owner, ())] * (ranks[-1:] != [self._owner]))
 
-    def _chained(self, groups: Sequence[_Group]) -> list[TileTask]:
+    def _chained(self, groups: Sequence[_Group], helped: tuple[int, ...] = ()) -> list[TileTask]:
+        """The last task but one adds a helper's sum, which keeps that off the critical path."""
         sums: tuple[int, ...] = ()
-        for at, (rank, updates) in enumerate(groups, 1):
-            sums = (self._add(rank, updates, sums, starts=not sums, final=at == len(groups)),)
+        for left, (rank, updates) in zip(count(len(groups) - 1, -1), groups):
+            sums = (self._add(rank, updates, sums + helped * (left == 1), not sums, not left),)
         return self._tasks
 
-    def _doubling(self, total: int) -> list[TileTask]:
-        cuts, longest = [total], self._rule.panel_lengths[self._owner]
-        while cuts[-1] or len(cuts) == 1:
+    def _doubling(self, total: int, helper: int | None) -> list[TileTask]:
+        """A helper takes the oldest third, in short tasks, since its own tiles wait behind them."""
+        given, helped, lengths = 0, tuple[int, ...](), self._rule.panel_lengths
+        while helper is not None and given < total // 3:
+            updates = range(given, given := min(total // 3, given + (lengths[helper] + 1) // 2))
+            helped = (self._add(helper, updates, helped),)
+        cuts = [total]
+        while cuts[-1] > given or len(cuts) == 1:
             length = 2 ** max(0, len(cuts) - self._rule.look_ahead)
-            cuts.append(max(0, cuts[-1] - min(length, longest)))
-        return self._chained([_Group(self._owner, range(*pair)) for pair in pairwise(cuts[::-1])])
+            cuts.append(max(given, cuts[-1] - min(length, lengths[self._owner])))
+        return self._chained([_Group(self._owner, range(*x)) for x in pairwise(cuts[::-1])], helped)
 
     def _cut(self, updates: range, ranks: Sequence[int] | None) -> list[_Group]:
         shares: dict[int, Sequence[int]] = {self._owner: updates}

@@ -32,7 +32,7 @@ class Lifetimes:
         self._replicas: OrderedDict[Replica, None] = OrderedDict()
 
     def open(self, replica: Replica, reader: int, task: int) -> list[Replica]:
-        """Start a lifetime for a reader's task. Returns the replicas that must go first."""
+        """Start a lifetime before a task's `use`. Returns the replicas that must go first."""
         ended = []
         self._room -= replica.size
         wanted = self._slack if self._room < 0 else 0
@@ -45,7 +45,6 @@ class Lifetimes:
             idle.alive = False
             ended.append(idle)
         self._replicas[replica] = None
-        replica.readers[reader] = task
         return ended
 
     def use(self, replica: Replica, reader: int, task: int) -> None:

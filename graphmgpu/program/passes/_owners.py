@@ -12,6 +12,7 @@ import numpy as np
 
 from graphmgpu.program._machine import Machine
 from graphmgpu.program._matrix import Block, Label, TiledMatrix
+from graphmgpu.program._ownership import period_of
 from graphmgpu.program._program import MatrixSteps, TileSteps
 from graphmgpu.program._steps import Gemm, Panel, Step, Trsm, Value, reads_of
 from graphmgpu.program.passes._dependencies import Dependencies
@@ -29,7 +30,8 @@ class Owners:
         self.staying, self._on_the_left = _staying(made)
         if self.staying:
             self._holder = self.staying.usual_owners(machine)
-        usual = result.usual_owners(machine)
+        self._usual = usual = result.usual_owners(machine)
+        self._period = result.triangular and machine.has_many_hosts and period_of(machine.workers)
         by_column = made.tiling.owned_by_columns and machine.owners((1, len(result.columns)))
 
         def owner_of(tile: TileSteps) -> int:
@@ -50,6 +52,13 @@ class Owners:
         i, j = self.staying.index_of(block)
         along_a_row = block.inner_axis(self._on_the_left) == -1
         return [self._holder(i, k) if along_a_row else self._holder(k, j) for k in step.tiles]
+
+    def helper_of(self, i: int, j: int) -> int | None:
+        """Where the diagonal of a triangle cuts the grid, the workers on one side of it have one
+        tile more than those on the other. So the owner of the zeros at (j, i) helps with (i, j).
+        """
+        on_the_diagonal = self._period and i != j and i // self._period == j // self._period
+        return self._usual(j, i) if on_the_diagonal else None
 
     def wait_for_each_other(self) -> bool:
         """Whether any worker needs a tile or a partial sum that another makes."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import ceil
-from typing import NamedTuple
 
 from graphmgpu.program._machine import Machine
 from graphmgpu.program._matrix import Block
@@ -21,14 +20,9 @@ _EARLY_TASKS, _HELPED_EARLY_TASKS = 8, 32
 _FEW_COLUMNS = 48
 
 
-class Strategy(NamedTuple):
-    order: Order
-    rule: GroupingRule
-
-
 def choose_strategy(
     machine: Machine, made: MatrixSteps, deps: Dependencies, owners: Owners, memory: MemoryBudget
-) -> Strategy:
+) -> tuple[Order, GroupingRule]:
     workers, waits_for_host = machine.workers, made.policy.waits_for_host
     waits_for_peers = deps.sweeps and workers > 1 and owners.wait_for_each_other()
     look_ahead = 0
@@ -43,26 +37,24 @@ def choose_strategy(
 
     # A product cannot move if it runs where its factor lies, or in a block that is streamed.
     if owners.staying or made.tiling.staging.streamed:
-        return Strategy(Order.TILE_BY_TILE, rule.at_most(short))
+        return Order.TILE_BY_TILE, rule.at_most(short)
     if memory.in_place and waits_for_host and roomy:
         # Neighbours factor one after the other, and none should wait for a pair of their panels.
-        look_ahead = len(machine.neighbours(0)) // (1 if machine.hosts else 2)
+        look_ahead = len(machine.neighbours(0)) * (3 if machine.hosts else 2) // 4
         rule = rule.at_most(1 + (updates > _FEW_COLUMNS), look_ahead=look_ahead)
-        return Strategy(Order.IN_STEP, rule)
+        return Order.IN_STEP, rule
     order, length = _crossing_once(machine, made, deps, owners, memory)
     rule = rule.at_most(length)
     if not (machine.is_large and waits_for_peers and roomy):
-        return Strategy(order, rule.at_most(short))
+        return order, rule.at_most(short)
     # The workers are many and wait for each other, so their work is balanced.
-    if not starved:
-        return Strategy(Order.BALANCED, rule)
-    if waits_for_host or not machine.hosts:  # shorter tasks gain more than a long look-ahead
-        short = max(2, ceil(updates / _HELPED_EARLY_TASKS))
-        return Strategy(Order.BALANCED, rule.at_most(short, look_ahead=2))
+    if waits_for_host or not (machine.hosts and look_ahead):
+        short = max(2, ceil(updates / _HELPED_EARLY_TASKS))  # they gain more than a long look-ahead
+        return Order.BALANCED, rule.at_most(short, look_ahead=2) if starved else rule
     # Between hosts a task takes long to send and to feed, so older updates share longer tasks.
-    if _helpers_need_relays(machine, made, owners):
-        return Strategy(Order.ONE_AT_A_TIME, rule.at_most(8, look_ahead=2, doubling=True))
-    return Strategy(Order.BALANCED, rule.at_most(4, look_ahead=1, doubling=True))
+    if machine.has_many_hosts and _helpers_need_relays(machine, made, owners):
+        return Order.ONE_AT_A_TIME, rule.at_most(8, look_ahead=2, doubling=True)
+    return Order.BALANCED, rule.at_most(4, look_ahead=1, doubling=True)
 
 
 def _crossing_once(
@@ -85,8 +77,6 @@ def _helpers_need_relays(machine: Machine, made: MatrixSteps, owners: Owners) ->
     """A helper reads the same tiles as the worker that it helps, so their host needs a relay for
     them. Among more than two hosts that costs too many tasks, unless an input has relays anyway.
     """
-    if len(set(machine.hosts)) <= 2:
-        return False
     lines = read_by_neighbours((tile.steps for tile in made.tiles), owners.ranks, machine)
     return all(label == made.matrix.label for (label, _), _ in lines)
 
@@ -127,7 +117,7 @@ def _one_at_a_time(tiles: Sequence[list[TileTask]]) -> None:
     """
     previous: dict[tuple[int, range], Block] = {}
     for tasks in tiles:
-        first = tasks[0]
-        if above := previous.get(column := (first.owner, first.target.spans[-1])):
-            tasks[0] = first._replace(after=(above,))
-        previous[column] = first.target
+        tile = tasks[-1].target
+        if above := previous.get(column := (tasks[-1].owner, tile.spans[-1])):
+            tasks[:] = (x._replace(after=(above,)) if x.start or not x.part else x for x in tasks)
+        previous[column] = tile

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from graphmgpu.program._matrix import Label, TiledMatrix
 from graphmgpu.program._program import MatrixSteps, Program
-from graphmgpu.program._steps import Builtin, Call, RequireNonzero, Value
+from graphmgpu.program._steps import URGENT, Builtin, Call, RequireNonzero, Value
 from graphmgpu.program.passes._balance import Order
 from graphmgpu.program.passes._dependencies import Dependencies
 from graphmgpu.program.passes._grouping import Grouping, TileTask
@@ -58,7 +58,7 @@ def _of_matrix(program: Program, made: MatrixSteps, number: int, calls: list[Cal
     deps = Dependencies(program, made)
     owners = Owners(machine, made, deps)
     memory = MemoryBudget(program, made, owners.staying)
-    strategy = choose_strategy(machine, made, deps, owners, memory)
+    order, rule = choose_strategy(machine, made, deps, owners, memory)
     tiles = made.tiles
     if divisor := made.policy.divisor:
         # Every tile depends on the first ones, so those refuse a zero on the diagonal.
@@ -68,9 +68,11 @@ def _of_matrix(program: Program, made: MatrixSteps, number: int, calls: list[Cal
             for tile, level in zip(tiles, deps.levels, strict=True)
         ]
     pairs = zip(tiles, owners.ranks, strict=True)
-    grouped = [Grouping(program, deps, strategy.rule, *each).tasks(owners) for each in pairs]
-    tasks = ordered(grouped, strategy.order, deps, machine)
-    if deps.sweeps or strategy.rule.look_ahead:  # otherwise dask's own order is the best
+    grouped = [Grouping(program, deps, rule, *each).tasks(owners) for each in pairs]
+    tasks = ordered(grouped, order, deps, machine)
+    if memory.passing:  # or the operand would stay until its other readers have ended
+        tasks = [task._replace(priority=URGENT) for task in tasks]
+    elif deps.sweeps or rule.look_ahead:  # otherwise dask's own order is the best
         turns, n = len(program.verifier.turns), len(tasks)
         # The priority is the last field. `_replace` would take several times as long.
         tasks = [TileTask(*x[:-1], (number + at / n) / turns) for at, x in enumerate(tasks)]
@@ -85,9 +87,7 @@ def _of_matrix(program: Program, made: MatrixSteps, number: int, calls: list[Cal
     read = [x for x in program.matrices.values() if x is not matrix or any(deps.boxes)]
     relayed = None
     # If tiles read each other, a relay also lets one cross while its reader waits for another.
-    if machine.hosts and (
-        strategy.order in (Order.ONE_AT_A_TIME, Order.IN_STEP) or not any(deps.boxes)
-    ):
+    if machine.hosts and (order in (Order.ONE_AT_A_TIME, Order.IN_STEP) or not any(deps.boxes)):
         relayed = read_by_neighbours((t.steps for t in tasks), (t.owner for t in tasks), machine)
     return Schedule(calls, tasks, working_bytes, memory.replica_bytes, prefetched, relayed, read)
 

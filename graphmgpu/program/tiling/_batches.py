@@ -9,7 +9,7 @@ from typing import NamedTuple
 from graphmgpu.program._dtypes import DType
 from graphmgpu.program._limits import require_size
 from graphmgpu.program._machine import Machine, running_bytes
-from graphmgpu.program.tiling._edges import Edges, follow, regular
+from graphmgpu.program.tiling._edges import Edges, counts, follow, regular
 
 _BATCHES_PER_TASK = 8
 #: Beyond this, larger batches only delay the first kernel and the last download.
@@ -71,5 +71,4 @@ def _tiles(
         rows, ends = follow(lengths, 0, tile), list(accumulate(lengths))
         return rows, tuple(chunks[bisect_right(ends, top)][1] for top in rows[:-1])
     rows = regular(count, tile)
-    owner = machine.ownership((len(rows) - 1, 1)).owner
-    return rows, tuple(owner(i, 0) for i in range(len(rows) - 1))
+    return rows, tuple(map(machine.owners(counts(rows)), range(len(rows) - 1)))

@@ -29,13 +29,11 @@ def for_stack(
     options: Options, stack: tuple[int, ...], entries: int, operands: Sequence[Operand]
 ) -> tuple[Edges, ...]:
     """Where the axes of a stack are cut. `entries` are as in `is_batched`."""
-    machine, itemsize = options.machine, options.dtype.itemsize
+    machine, budget, itemsize = options.machine, options.machine.budget, options.dtype.itemsize
     tiler = Tiler.choose(machine, None, itemsize, (2**14, 2**14), False)
     if machine.cuda and operands[0].on_device:
         # There is no upload to hide, and a GPU is done with a usual tile before dask has the next.
-        room = min(
-            running_bytes(machine.budget) // machine.lanes, machine.budget // _TASKS_IN_BUDGET
-        )
+        room = min(running_bytes(budget) // machine.lanes, budget // _TASKS_IN_BUDGET)
         most = min(room // itemsize, _MOST_MATRICES * COPIES * entries)
         tiler = replace(tiler, side=max(tiler.side, isqrt(most)))
         if machine.workers == 1:
