@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
+from graphmgpu.backends._host_scaling import divisible, factored
+
 Op = Literal["N", "T", "C"]
 
 
@@ -31,11 +33,17 @@ class Batched:
     def getrf(self, a: Any) -> tuple[Any, Any]:
         """The LU factors, and their pivots, counted from 0."""
         getrf = get_lapack_funcs("getrf", dtype=a.dtype)
-        lu, pivots, _ = zip(*map(getrf, a), strict=True)
-        return np.array(lu), np.array(pivots)
+
+        def of_each(stack: Any) -> tuple[Any, Any]:
+            lu, pivots, _ = zip(*map(getrf, stack), strict=True)
+            return np.array(lu), np.array(pivots)
+
+        return factored(of_each, a)
 
     def getrs(self, lu: Any, pivots: Any, b: Any, op: Op) -> Any:
         getrs, trans = get_lapack_funcs("getrs", dtype=lu.dtype), "NTC".index(op)
+        scaled, b = divisible(lu, b)
+        lu = lu if scaled is lu else np.tril(lu, -1) + np.triu(scaled)
         return np.array([getrs(*each, trans)[0] for each in zip(lu, pivots, b, strict=True)])
 
     def potrf(self, a: Any, lower: bool) -> tuple[Any, Any]:
@@ -49,6 +57,7 @@ class Batched:
     def trsm(self, a: Any, b: Any, lower: bool, op: Op, unit: bool = False) -> Any:
         trsm = get_blas_funcs("trsm", dtype=a.dtype)
         options = {"lower": lower, "trans_a": "NTC".index(op), "diag": unit}
+        a, b = (a, b) if unit else divisible(a, b)
         return np.array([trsm(1, *each, **options) for each in zip(a, b, strict=True)])
 
     def qr(self, a: Any) -> tuple[Any, Any]:

@@ -15,6 +15,7 @@ from graphmgpu.backends import _host, _watchers
 from graphmgpu.backends._base import Allocator, Backend, HostArray, Role, Tile, is_cupy
 from graphmgpu.backends._batched import Batched
 from graphmgpu.backends._engine import Engine, Room
+from graphmgpu.backends._host_scaling import divisible, factored
 from graphmgpu.backends._int8._engine import NumpyInt8Engine
 from graphmgpu.backends._substitution import solve_by_halves
 from graphmgpu.program._dtypes import Arithmetic, DType, Scalar
@@ -96,7 +97,8 @@ class CpuStream:
         blas_trsm = get_blas_funcs("trsm", dtype=x.dtype)
 
         def leaf(triangle: Tile, rows: Tile) -> None:
-            rows[...] = blas_trsm(1, np.array(triangle, order="F"), rows, lower=lower, diag=unit)
+            t, b = (triangle, rows) if unit else divisible(triangle, rows)
+            rows[...] = blas_trsm(1, np.array(t, order="F"), b, lower=lower, diag=unit)
 
         solve_by_halves(self.gemm, leaf, _LEAF, a, x, lower)
 
@@ -108,7 +110,8 @@ class CpuStream:
         return np.array([status])
 
     def getrf(self, a: Tile, empty: Allocator) -> Tile:
-        a[...], pivots, _ = get_lapack_funcs("getrf", dtype=a.dtype)(a, overwrite_a=True)
+        getrf = get_lapack_funcs("getrf", dtype=a.dtype)
+        a[...], pivots = factored(lambda x: getrf(x, overwrite_a=True)[:2], a)
         return pivots + 1
 
     def column_squares(self, x: Tile) -> Tile:

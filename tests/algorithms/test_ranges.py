@@ -104,3 +104,17 @@ def test_a_tiled_system_warns_at_the_ends_of_the_range(where, assume_a, dtype):
 def test_a_small_subnormal_system_is_solved():
     a = (np.ones((40, 40)) + 8 * np.eye(40)[::-1]) * 2.0**-1060
     np.testing.assert_allclose(gm.to_numpy(gm.solve(a, a.sum(axis=1))), 1, rtol=1e-13)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("tile", [None, 20])
+@pytest.mark.parametrize("stack", [(), (1, 1)])
+def test_subnormal_pivots_on_the_host(dtype, tile, stack):
+    exponent, tolerance = np.finfo(dtype).minexp - 2, 2000 * np.finfo(dtype).eps
+    a, unit = scaled(MATRICES["gen"](dtype).reshape(*stack, 40, 40), exponent, dtype)
+    found, expected = gm.slogdet(a, tile=tile), np.linalg.slogdet(unit)
+    np.testing.assert_allclose(found.sign, expected.sign, tolerance)
+    np.testing.assert_allclose(found[1], expected[1] + 40 * exponent * np.log(2), tolerance)
+    x = gm.lu_solve(gm.lu_factor(a, tile=tile), a, tile=tile)
+    assert abs(gm.to_numpy(x) - np.eye(40)).max() < tolerance

@@ -1,0 +1,29 @@
+"""Exact scaling around OpenBLAS, whose LU skips a subnormal pivot and so gives wrong factors, and
+whose triangular solves multiply by reciprocals that overflow. Arrays may be stacks.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+@np.errstate(all="ignore")
+def factored(getrf: Callable[[Any], tuple[Any, Any]], a: Any) -> tuple[Any, Any]:
+    """The factors and pivots of `getrf`. Scaling a column changes no pivot, and scales U's."""
+    info, sizes = np.finfo(a.dtype), abs(a).max(axis=-2, keepdims=True, initial=0)
+    if not (is_tiny := (sizes > 0) & (sizes < info.tiny / info.eps**2)).any():
+        return getrf(a)
+    scales = np.where(is_tiny, info.eps**-3, 1).astype(info.dtype)
+    lu, pivots = getrf(a * scales)
+    return np.tril(lu, -1) + np.triu(lu) * (1 / scales), pivots
+
+
+@np.errstate(all="ignore")
+def divisible(a: Any, b: Any) -> tuple[Any, Any]:
+    """A triangular system with the same solution, and no subnormal on its diagonal."""
+    info = np.finfo(a.dtype)
+    if not (is_tiny := (abs(a.diagonal(0, -2, -1)) < info.tiny).any(axis=-1)).any():
+        return a, b
+    scales = np.where(is_tiny, 1 / info.eps, 1).astype(info.dtype)[..., None, None]
+    return a * scales, b * scales
