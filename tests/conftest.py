@@ -52,7 +52,13 @@ if HAS_GPU:
 # Importing is most of a worker's start. The tests of programs still spawn their workers.
 dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
 get_mp_context().set_forkserver_preload(
-    ["graphmgpu", "distributed.nanny", "numba", *["cupy", "dask_cuda"] * HAS_GPU]
+    [
+        "graphmgpu.arrays._protocols",
+        "graphmgpu.cluster._cluster",
+        "scipy.linalg",
+        "numba",
+        *["cupy", "dask_cuda"] * HAS_GPU,
+    ]
 )
 
 

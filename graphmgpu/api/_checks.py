@@ -11,7 +11,7 @@ import scipy.sparse
 from graphmgpu.api._foreign import unwrapped
 from graphmgpu.backends._base import is_cupy
 from graphmgpu.program._dtypes import DType, accumulator_dtype, is_supported
-from graphmgpu.runtime.dask._graphs import meta_of
+from graphmgpu.runtime.dask._arrays import meta_of
 from graphmgpu.runtime.host._watched import note_view
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from graphmgpu.api._arrays import asarray
 from graphmgpu.api._linalg import matmul
 from graphmgpu.graph._array import Array
 from graphmgpu.program._dtypes import DType
-from graphmgpu.runtime.dask._graphs import parse_einsum_input
+from graphmgpu.runtime.dask._arrays import parse_einsum_input
 
 #: An array with a label for each of its axes.
 _Labelled = tuple[Array, list[Any]]

@@ -30,7 +30,8 @@ def host_empty(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Host
     As an operand it is not copied, and neither are views of it: leave it unchanged until the
     result has been computed. If you change it after the call, computing that result raises. An
     array of 256 MiB or more may be read-only for a moment after the call, and while a result is
-    computed from it. As the ``out`` of `to_numpy`, the devices write straight into it.
+    computed from it. It takes its memory at once. As the ``out`` of `to_numpy`, the devices write
+    straight into it.
 
     Parameters
     ----------

@@ -11,7 +11,7 @@ from graphmgpu.api._jobs import driven
 from graphmgpu.backends._base import Tile
 from graphmgpu.drivers import _least_squares
 from graphmgpu.graph._array import Array, kept, value_of
-from graphmgpu.runtime.dask._graphs import meta_of
+from graphmgpu.runtime.dask._arrays import meta_of
 
 _EPSILON = float(np.finfo(np.float64).eps)
 

@@ -22,7 +22,7 @@ from graphmgpu.backends._sparse._rows import is_sparse
 from graphmgpu.graph._array import Array, has_unknown_shape, holding, value_of
 from graphmgpu.graph._mixing import is_plain, is_resident
 from graphmgpu.graph._result import Result
-from graphmgpu.runtime.dask._graphs import meta_of
+from graphmgpu.runtime.dask._arrays import meta_of
 
 ARITHMETIC = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},

@@ -10,7 +10,7 @@ from graphmgpu.arrays._mapping import broadcast, converted
 from graphmgpu.arrays._tiles import lazy, tiles_of
 from graphmgpu.backends._base import is_cupy
 from graphmgpu.graph._array import Array, holding
-from graphmgpu.runtime.dask._graphs import replace
+from graphmgpu.runtime.dask._arrays import replace
 
 
 def delivered(result: Any, out: Any) -> Any:

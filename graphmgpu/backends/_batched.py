@@ -6,7 +6,7 @@ QR and the SVD take any number of leading axes, or none.
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from scipy.linalg import get_blas_funcs, get_lapack_funcs
+import scipy
 
 from graphmgpu.backends._host_scaling import divisible, factored
 
@@ -32,7 +32,7 @@ class Batched:
 
     def getrf(self, a: Any) -> tuple[Any, Any]:
         """The LU factors, and their pivots, counted from 0."""
-        getrf = get_lapack_funcs("getrf", dtype=a.dtype)
+        getrf = scipy.linalg.get_lapack_funcs("getrf", dtype=a.dtype)
 
         def of_each(stack: Any) -> tuple[Any, Any]:
             lu, pivots, _ = zip(*map(getrf, stack), strict=True)
@@ -41,7 +41,7 @@ class Batched:
         return factored(of_each, a)
 
     def getrs(self, lu: Any, pivots: Any, b: Any, op: Op) -> Any:
-        getrs, trans = get_lapack_funcs("getrs", dtype=lu.dtype), "NTC".index(op)
+        getrs, trans = scipy.linalg.get_lapack_funcs("getrs", dtype=lu.dtype), "NTC".index(op)
         scaled, b = divisible(lu, b)
         lu = lu if scaled is lu else np.tril(lu, -1) + np.triu(scaled)
         return np.array([getrs(*each, trans)[0] for each in zip(lu, pivots, b, strict=True)])
@@ -50,12 +50,12 @@ class Batched:
         """Each factor in the triangle that it is made from. With it comes 0, or the row at which
         that failed, counted from 1.
         """
-        potrf = get_lapack_funcs("potrf", dtype=a.dtype)
+        potrf = scipy.linalg.get_lapack_funcs("potrf", dtype=a.dtype)
         factors, statuses = zip(*(potrf(each, lower) for each in a), strict=True)
         return np.array(factors), np.array(statuses)
 
     def trsm(self, a: Any, b: Any, lower: bool, op: Op, unit: bool = False) -> Any:
-        trsm = get_blas_funcs("trsm", dtype=a.dtype)
+        trsm = scipy.linalg.get_blas_funcs("trsm", dtype=a.dtype)
         options = {"lower": lower, "trans_a": "NTC".index(op), "diag": unit}
         a, b = (a, b) if unit else divisible(a, b)
         return np.array([trsm(1, *each, **options) for each in zip(a, b, strict=True)])

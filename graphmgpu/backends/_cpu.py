@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import scipy
 from dask.system import CPU_COUNT
-from scipy.linalg import get_blas_funcs, get_lapack_funcs
-from scipy.linalg.lapack import dlaswp
 
 from graphmgpu.backends import _host, _watchers
 from graphmgpu.backends._base import Allocator, Backend, HostArray, Role, Tile, is_cupy
@@ -94,7 +93,7 @@ class CpuStream:
             self.combine(c[band], beta, product)
 
     def trsm(self, a: Tile, x: Tile, lower: bool, unit: bool) -> None:
-        blas_trsm = get_blas_funcs("trsm", dtype=x.dtype)
+        blas_trsm = scipy.linalg.get_blas_funcs("trsm", dtype=x.dtype)
 
         def leaf(triangle: Tile, rows: Tile) -> None:
             t, b = (triangle, rows) if unit else divisible(triangle, rows)
@@ -103,14 +102,14 @@ class CpuStream:
         solve_by_halves(self.gemm, leaf, _LEAF, a, x, lower)
 
     def potrf(self, a: Tile, empty: Allocator) -> Tile:
-        factor, status = get_lapack_funcs("potrf", dtype=a.dtype)(
+        factor, status = scipy.linalg.get_lapack_funcs("potrf", dtype=a.dtype)(
             np.array(a, order="F"), overwrite_a=1
         )
         a[...] = factor
         return np.array([status])
 
     def getrf(self, a: Tile, empty: Allocator) -> Tile:
-        getrf = get_lapack_funcs("getrf", dtype=a.dtype)
+        getrf = scipy.linalg.get_lapack_funcs("getrf", dtype=a.dtype)
         a[...], pivots = factored(lambda x: getrf(x, overwrite_a=True)[:2], a)
         return pivots + 1
 
@@ -130,7 +129,7 @@ class CpuStream:
     def row_order(self, order: Tile, pivots: Tile) -> None:
         places = np.arange(len(order))
         rows = np.clip(pivots.astype(order.dtype) - 1, places, len(order) - 1)
-        order[...] = dlaswp(places[:, None], rows)[:, 0]
+        order[...] = scipy.linalg.lapack.dlaswp(places[:, None], rows)[:, 0]
 
     def move_rows(self, target: Tile, to: Tile | None, source: Tile, origin: Tile | None) -> None:
         target[... if to is None else to] = source[... if origin is None else origin]

@@ -24,9 +24,13 @@ from graphmgpu.program._dtypes import DType
 #: Smaller arrays are left to the allocator.
 POOLED_FROM_BYTES = 2**22
 
-_COPY_THREADS = min(8, CPU_COUNT)  # more are slower
+HUGE_PAGE = 2**21
+#: For large arrays, whose pages are often new. A short copy is slower with more than half of them.
+FILL_THREADS = min(16, CPU_COUNT)
+
+_COPY_THREADS = min(8, CPU_COUNT)
+_FILLED_FROM_BYTES = 2**28
 _BYTES_PER_THREAD = 2**21
-_LARGEST_PAGE = 2**21
 _SHORTEST_ROW = 1024  # bytes that are worth a system call
 _COMPILED_FROM_BYTES = 2**29
 
@@ -115,9 +119,9 @@ class FileRegion(Region):
 
     def let_go(self, view: HostArray) -> None:
         low, high = (at - self.address for at in byte_bounds(view))
-        start = low // _LARGEST_PAGE * _LARGEST_PAGE
+        start = low // HUGE_PAGE * HUGE_PAGE
         with suppress(OSError, AttributeError):
-            self.madvise(mmap.MADV_DONTNEED, start, high - start + _LARGEST_PAGE)
+            self.madvise(mmap.MADV_DONTNEED, start, high - start + HUGE_PAGE)
 
 
 def is_in_file(array: HostArray) -> bool:
@@ -159,7 +163,8 @@ def pinnable_empty(shape: tuple[int, ...], dtype: DType) -> HostArray:
 
 def copy(target: HostArray, source: HostArray) -> None:
     """Copy and convert. One thread reaches a quarter of the bus's rate, so several take part."""
-    parts = min(_COPY_THREADS, target.nbytes // _BYTES_PER_THREAD)
+    threads = FILL_THREADS if target.nbytes >= _FILLED_FROM_BYTES else _COPY_THREADS
+    parts = min(threads, target.nbytes // _BYTES_PER_THREAD)
     if parts < 2 or target.dtype.hasobject or np.may_share_memory(target, source):
         _copy_part(target, source)
         return
@@ -168,7 +173,8 @@ def copy(target: HostArray, source: HostArray) -> None:
         range(target.ndim), key=lambda at: (min(target.shape[at], parts), abs(target.strides[at]))
     )
     arrays = np.asarray(target), np.broadcast_to(source, target.shape)
-    list(_copiers(os.getpid()).map(_copy_part, *(np.array_split(x, parts, axis) for x in arrays)))
+    pieces = (np.array_split(x, parts, axis) for x in arrays)
+    list(_copiers(os.getpid(), threads).map(_copy_part, *pieces))
 
 
 def _copy_part(target: HostArray, source: HostArray) -> None:
@@ -181,7 +187,7 @@ def _copy_part(target: HostArray, source: HostArray) -> None:
         (region, view), writing = files[0], files[0][1] is target
         if region.try_moving(view, source if writing else target, writing):
             return
-    most = max(_LARGEST_PAGE, private_pool.limit // (2 * _COPY_THREADS))
+    most = max(HUGE_PAGE, private_pool.limit // (2 * FILL_THREADS))
     for _, view in files:
         reaches = [abs(step) * (n - 1) for step, n in zip(view.strides, view.shape, strict=True)]
         if max(reaches, default=0) > most and view.shape == target.shape:
@@ -198,6 +204,6 @@ def _copy_part(target: HostArray, source: HostArray) -> None:
 
 
 @cache
-def _copiers(process: int) -> ThreadPoolExecutor:
+def _copiers(process: int, threads: int) -> ThreadPoolExecutor:
     """Threads do not survive a fork, so each process has its own."""
-    return ThreadPoolExecutor(_COPY_THREADS, "graphmgpu-copy")
+    return ThreadPoolExecutor(threads, "graphmgpu-copy")

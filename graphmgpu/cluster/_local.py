@@ -3,6 +3,7 @@
 import multiprocessing
 from collections.abc import Sequence
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 from distributed import LocalCluster
@@ -15,7 +16,7 @@ from graphmgpu.cluster._settings import Settings
 from graphmgpu.cluster._tls import security
 from graphmgpu.cluster._values import LOOPBACK, is_loopback
 from graphmgpu.program._machine import GPU_LANES
-from graphmgpu.runtime.dask._clusters import cuda_cluster, patient
+from graphmgpu.runtime.dask._clusters import await_workers, cuda_cluster, patient
 from graphmgpu.runtime.dask._settings import WorkerSettings
 
 
@@ -47,6 +48,8 @@ def launch(specs: Sequence[WorkerSpec], settings: Settings, stack: ExitStack) ->
     with _workers.spawning(specs):
         cluster = started(patient(kind), **options, **own, **scratch)
     stack.callback(cluster.close)
+    import_module("graphmgpu.arrays._protocols")  # every call needs it, and it takes about as long
+    await_workers(cluster)
     return cluster
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from copy import copy
+from functools import cache
+from importlib import import_module
 from math import prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -102,7 +104,14 @@ def value_of(x: da.Array) -> da.Array:
     return x._variable.value if isinstance(x, Array) else x
 
 
+@cache
+def _add_methods() -> None:
+    """The package is imported piece by piece, and no array may exist without NumPy's methods."""
+    import_module("graphmgpu.arrays._protocols")
+
+
 def array_of(variable: Variable, is_number: bool = False) -> Array:
+    _add_methods()
     array = object.__new__(Array)
     array._variable, array._is_number = variable, is_number
     return array

@@ -20,21 +20,14 @@ from graphmgpu.graph._layers import lower, plan_of
 from graphmgpu.graph._lowering import tile_keys
 from graphmgpu.graph._repeats import counting_repeats
 from graphmgpu.plan._plan import Plan
+from graphmgpu.runtime.dask._arrays import optimized
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._failure import (
     await_writers,
     releasing_at_once,
     stop_writers,
 )
-from graphmgpu.runtime.dask._graphs import (
-    Graph,
-    Task,
-    TaskRef,
-    all_tasks,
-    array_name,
-    new_graph,
-    optimized,
-)
+from graphmgpu.runtime.dask._graphs import Graph, Task, TaskRef, all_tasks, array_name, new_graph
 from graphmgpu.runtime.dask._interrupts import interrupts_kept
 from graphmgpu.runtime.dask._losses import naming_losses, require_open
 from graphmgpu.runtime.dask._pauses import unbatched

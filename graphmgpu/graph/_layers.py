@@ -17,6 +17,7 @@ from graphmgpu.plan._plan import Plan
 from graphmgpu.plan._sharing import identity_of
 from graphmgpu.program._machine import Machine
 from graphmgpu.program._operand import Operand
+from graphmgpu.runtime.dask._arrays import meta_of
 from graphmgpu.runtime.dask._forwarding import Forwarding
 from graphmgpu.runtime.dask._graphs import (
     Graph,
@@ -25,7 +26,6 @@ from graphmgpu.runtime.dask._graphs import (
     futures_among,
     is_computed,
     listed_tasks,
-    meta_of,
     origin_of,
     turned_from,
 )

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphmgpu.backends._base import is_cupy
 from graphmgpu.program._dtypes import is_supported
-from graphmgpu.runtime.dask._graphs import meta_of
+from graphmgpu.runtime.dask._arrays import meta_of
 from graphmgpu.runtime.device._meta import is_device_meta
 from graphmgpu.runtime.tasks._copies import to_host
 

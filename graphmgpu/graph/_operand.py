@@ -15,12 +15,9 @@ from graphmgpu.plan._data import Chunked, Embedded, InPlace
 from graphmgpu.plan._nodes import Foreign, Operation
 from graphmgpu.program._dtypes import DType
 from graphmgpu.program._operand import Operand
+from graphmgpu.runtime.dask._arrays import array_behind
 from graphmgpu.runtime.dask._context import Context
-from graphmgpu.runtime.dask._graphs import (
-    array_behind,
-    is_computed,
-    origin_of,
-)
+from graphmgpu.runtime.dask._graphs import is_computed, origin_of
 from graphmgpu.runtime.dask._losses import require_open
 from graphmgpu.runtime.dask._progress import stage
 from graphmgpu.runtime.host import _snapshots

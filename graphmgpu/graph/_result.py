@@ -18,9 +18,10 @@ from graphmgpu.graph._pickles import reduced
 from graphmgpu.graph._repeats import counting_repeats
 from graphmgpu.plan._fusion import is_small
 from graphmgpu.plan._plan import Plan
+from graphmgpu.runtime.dask._arrays import meta_of
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._failure import releasing_at_once, run_in_time
-from graphmgpu.runtime.dask._graphs import all_tasks, futures_in, meta_of
+from graphmgpu.runtime.dask._graphs import all_tasks, futures_in
 from graphmgpu.runtime.dask._losses import require_open
 from graphmgpu.runtime.dask._pauses import unbatched
 from graphmgpu.runtime.dask._placement import needed_for

@@ -14,7 +14,8 @@ from graphmgpu.program._emulation import summary
 from graphmgpu.program._hardware import Hardware
 from graphmgpu.program._work import Work
 from graphmgpu.report._outline import Outline, regrouped
-from graphmgpu.runtime.dask._graphs import TaskRef, array_name, as_sent
+from graphmgpu.runtime.dask._arrays import as_sent
+from graphmgpu.runtime.dask._graphs import TaskRef, array_name
 from graphmgpu.runtime.dask._placement import place_of
 from graphmgpu.runtime.dask._replicas import hold, make_room
 from graphmgpu.runtime.tasks._copies import constant

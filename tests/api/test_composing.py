@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import graphmgpu as gm
 from graphmgpu.backends._base import is_cupy
-from graphmgpu.runtime.dask._graphs import array_behind
+from graphmgpu.runtime.dask._arrays import array_behind
 
 A, V = positive(12), random(12)
 

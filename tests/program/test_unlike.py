@@ -124,6 +124,7 @@ def test_a_real_emulated_block_is_timed_where_float64_is_weak(monkeypatch, dtype
     monkeypatch.setattr(Speeds, "fitted", lambda *given: blocks.append(given) or fitted(*given))
     monkeypatch.setattr(_speeds, "_WEAK", 1)  # so that every card counts
     monkeypatch.setattr(_speeds, "_measured", {})
+    monkeypatch.setattr(_speeds, "_from_cache", _speeds._measure_anew)
     with device(needs_cuda=True).queue() as queue:
         before = pool.used_bytes()
         speeds = queue.backend.speeds(queue.lane.compute, np.dtype(dtype), queue.room(room))

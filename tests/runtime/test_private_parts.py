@@ -1,4 +1,4 @@
-"""The parts of dask that `import graphmgpu` looks for are those that the package uses."""
+"""The parts of dask that graphmgpu looks for are those that the package uses."""
 
 import ast
 from importlib import import_module

@@ -16,9 +16,26 @@ _DYING_SECONDS = 60
 
 
 def patient(kind: type[LocalCluster]) -> type[LocalCluster]:
-    """dask gives up on a worker whose restart takes 15 s, as one on a busy GPU may."""
+    """dask gives up on a worker whose restart takes 15 s, as one on a busy GPU may.
+
+    This cluster is also made as soon as its workers' processes exist, so that the caller can go on
+    while they start. `await_workers` waits for them.
+    """
 
     class PatientCluster(kind):  # type: ignore[misc, valid-type]
+        starting: asyncio.Future[None] | None = None
+
+        async def _correct_state_internal(self) -> None:
+            correcting = asyncio.ensure_future(super()._correct_state_internal())
+            if self.starting or not self.worker_spec:
+                return await correcting  # type: ignore[no-any-return]
+            self.starting = correcting
+            while not correcting.done() and self._spawned() < len(self.worker_spec):
+                await asyncio.wait([correcting], timeout=0.002)
+
+        def _spawned(self) -> int:
+            return sum(bool(getattr(each, "pid", None)) for each in self._created)
+
         def _update_worker_status(self, op: str, message: Any) -> None:
             Cluster._update_worker_status(self, op, message)
 
@@ -28,6 +45,11 @@ def patient(kind: type[LocalCluster]) -> type[LocalCluster]:
             await super()._close()
 
     return PatientCluster
+
+
+def await_workers(cluster: Any) -> None:
+    """For a `patient` cluster. It raises if a worker has failed to start."""
+    cluster.sync(asyncio.wait_for, cluster.starting, None)
 
 
 def ready_to_close(nanny: Nanny) -> Nanny:

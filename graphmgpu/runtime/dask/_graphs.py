@@ -5,11 +5,8 @@ from functools import cached_property
 from typing import Any
 
 import dask
-import dask.array as da
 import numpy as np
-from dask._task_spec import Alias, DataNode, List, Task, TaskRef, convert_legacy_graph
-from dask.array.core import handle_out, slices_from_chunks
-from dask.array.einsumfuncs import parse_einsum_input
+from dask._task_spec import Alias, DataNode, List, Task, TaskRef
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph as Graph
 from dask.highlevelgraph import MaterializedLayer
@@ -17,7 +14,7 @@ from dask.typing import Key
 from distributed import Future
 
 # Beside what is defined here.
-__all__ = ["Alias", "DataNode", "Graph", "List", "Task", "TaskRef", "parse_einsum_input"]
+__all__ = ["Alias", "DataNode", "Graph", "List", "Task", "TaskRef"]
 
 
 class Layer(MaterializedLayer):
@@ -82,24 +79,6 @@ def with_stored_replaced(graph: Graph, chunks: Mapping[Key, Any]) -> Graph:
     return Graph(layers, graph.dependencies)
 
 
-def array_behind(graph: Graph, name: str, chunks: tuple[tuple[int, ...], ...]) -> Any:
-    """The NumPy array that `dask.array.from_array` has cut into these chunks, or None."""
-    tiles = graph.layers[name] if is_computed(graph, name) else {}
-    whole = getattr(next(iter(tiles.values()), None), "base", None)
-    if type(whole) is not np.ndarray or whole.shape != tuple(map(sum, chunks)):
-        return None
-    indices = np.ndindex(*map(len, chunks))
-    for index, box in zip(indices, slices_from_chunks(chunks), strict=True):
-        tile = tiles.get((name, *index))
-        if type(tile) is not np.ndarray or _place(tile) != _place(whole[box]):
-            return None
-    return whole
-
-
-def _place(array: Any) -> object:
-    return array.ctypes.data, array.shape, array.strides, array.dtype
-
-
 def literal(value: object) -> DataNode:
     """An argument that a task is given as it is, whatever it holds."""
     return DataNode(None, value)
@@ -133,22 +112,6 @@ def all_tasks(graph: Graph) -> dict[Key, Any]:
     return {key: task for layer in graph.layers.values() for key, task in layer.items()}
 
 
-def optimized(graph: Graph, keys: list[Key]) -> Mapping[Key, Any]:
-    tasks: Mapping[Key, Any] = da.optimize(graph, keys)
-    return tasks
-
-
-def meta_of(x: da.Array) -> Any:
-    """An empty array of the same kind as x's chunks."""
-    return x._meta
-
-
-def replace(x: da.Array, by: da.Array) -> None:
-    """Give an array the graph and the chunks of another, in place."""
-    if by is not x:
-        handle_out(x, by)
-
-
 def turned_from(graph: Graph, name: str, conjugates: bool) -> tuple[Graph, str, bool] | None:
     """If a matrix is dask's transpose of another, or if asked its conjugate: the graph and the name
     of that other, and whether it is the transpose.
@@ -164,13 +127,3 @@ def turned_from(graph: Graph, name: str, conjugates: bool) -> tuple[Graph, str, 
     layers, dependencies = dict(graph.layers), dict(graph.dependencies)
     del layers[name], dependencies[name]
     return Graph(layers, dependencies), str(parent), is_transpose
-
-
-def as_sent(graph: dict[Key, Any], outputs: list[Key]) -> tuple[dict[Key, Any], set[Key]]:
-    """The tasks that dask would run for some keys, and the keys of the data that they read."""
-    futures = {
-        key: DataNode(key, None) for key, value in graph.items() if isinstance(value, Future)
-    }
-    nodes = convert_legacy_graph(dict(da.optimize(graph | futures, outputs)))
-    data = {key for key, node in nodes.items() if isinstance(node, DataNode)}
-    return {key: node for key, node in nodes.items() if key not in data}, data

@@ -30,7 +30,8 @@ _PRIVATE_PARTS = {
         "Scheduler.client_desires_keys Scheduler.client_releases_keys Scheduler.computations "
         "Scheduler.request_remove_replicas Scheduler().stream_comms Scheduler().stream_handlers "
         "Scheduler.transition Scheduler.transitions Scheduler.unrunnable Scheduler.worker_send "
-        "Security.extra_conn_args SpecCluster._close SpecCluster._correct_state Worker._get_cause "
+        "Security.extra_conn_args SpecCluster._close SpecCluster._correct_state "
+        "SpecCluster._correct_state_internal SpecCluster()._created Worker._get_cause "
         "Worker._update_metrics_received_data Worker().digests_max Worker().digests_total "
         "Worker.execute Worker.gather_dep Worker.get_data Worker().handlers Worker().preloads"
     ),
@@ -88,8 +89,10 @@ def _installing(dask_version: str) -> str:
     return f"pip install dask=={dask_version} distributed=={dask_version}"
 
 
-def require_private_parts() -> None:
-    if missing := _missing(_PRIVATE_PARTS):
+def require_private_parts(of_arrays: bool = False) -> None:
+    """Those of dask.array are asked for apart, as a worker need not import that."""
+    parts = {at: names for at, names in _PRIVATE_PARTS.items() if (at == "dask.array") == of_arrays}
+    if missing := _missing(parts):
         raise ImportError(
             f"graphmgpu needs {missing}, which dask {version('dask')} lacks. It works with dask "
             f"{OLDEST} to {NEWEST}; run '{_installing(NEWEST)}'"

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from scipy.linalg import LinAlgWarning
+import scipy
 
 from graphmgpu.backends._notices import warn
 from graphmgpu.runtime.dask._graphs import array_name
@@ -36,7 +36,7 @@ def receive(array: str, process: str, message: str) -> None:
     for inbox in inboxes:
         inbox.setdefault(array, message)
     if not inboxes and process == THIS_PROCESS:
-        warn(message, LinAlgWarning)
+        warn(message, scipy.linalg.LinAlgWarning)
 
 
 @contextmanager
@@ -49,4 +49,4 @@ def warnings_about(arrays: Collection[str]) -> Iterator[None]:
     finally:
         del _waiting[key]
     for message in inbox.values():
-        warn(message, LinAlgWarning)
+        warn(message, scipy.linalg.LinAlgWarning)

@@ -22,7 +22,8 @@ import numpy as np
 
 from graphmgpu.backends._base import HostArray
 from graphmgpu.backends._cleanup import cleanup
-from graphmgpu.backends._host import Region
+from graphmgpu.backends._host import HUGE_PAGE, Region
+from graphmgpu.runtime.host._huge_pages import aligned_map, fill_with_huge_pages
 from graphmgpu.runtime.host._mapped import MappedArray
 from graphmgpu.runtime.host._read_only import Views
 
@@ -33,6 +34,8 @@ HEADER = mmap.PAGESIZE
 TICKET, STAMP = 0, 8  # where the header has these numbers
 #: Flags of a snapshot on a GPU: its values are in the file too, and a worker is waiting for that.
 FILLED, WANTED = 16, 24
+
+_HUGE_FROM_BYTES = 16 * HUGE_PAGE  # so that the last page wastes little
 
 _stamps = itertools.count(1)
 
@@ -75,14 +78,17 @@ class MakersRegion(Region):
 class MemoryFile:
     """A file that this process has made, and its one lasting map."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, will_be_filled: bool = True) -> None:
         self.size = size
         self.descriptor = os.memfd_create("graphmgpu")
         weakref.finalize(self, os.close, self.descriptor)
         self.inode = os.fstat(self.descriptor).st_ino
         os.fchmod(self.descriptor, 0o600)
-        os.ftruncate(self.descriptor, HEADER + size)
-        self.region = MakersRegion(self.descriptor, 0)
+        page = HUGE_PAGE if will_be_filled and size >= _HUGE_FROM_BYTES else 1
+        os.ftruncate(self.descriptor, -(-(HEADER + size) // page) * page)
+        self.region = aligned_map(MakersRegion, self.descriptor)
+        if page == HUGE_PAGE:
+            fill_with_huge_pages(self.region)
 
     def new_stamp(self) -> int:
         stamp = next(_stamps)
@@ -113,7 +119,7 @@ class InMemory(MappedArray):
         return super().is_in(descriptor) and read_number(descriptor, STAMP) == self.stamp
 
     def _map(self, descriptor: int, access: int) -> mmap.mmap:
-        region = _PassingRegion(descriptor, 0, access=access)
+        region = aligned_map(_PassingRegion, descriptor, access == mmap.ACCESS_WRITE)
         region.array = self
         return region
 
@@ -147,7 +153,7 @@ class _Twin(Region):
 
 
 class _Twins:
-    """Pinning is ten times slower than the bus. So each file is pinned once, and stays so until
+    """Pinning is slower than the bus. So each file is pinned once, and stays so until
     its maker and all others have let go of it.
     """
 
@@ -159,7 +165,7 @@ class _Twins:
         with self._lock:
             if array.inode not in self._by_inode:
                 descriptor = array.open(os.O_RDWR)
-                self._by_inode[array.inode] = _Twin(descriptor, 0), descriptor, array.home
+                self._by_inode[array.inode] = aligned_map(_Twin, descriptor), descriptor, array.home
                 cleanup.keep_swept(self)
             return self._by_inode[array.inode][0]
 

@@ -92,7 +92,7 @@ class SharedArray(Holder):
         size = prod(shape) * dtype.itemsize
         if pooled and size >= _POOLED_FROM_BYTES:
             return shared_pool.take(size, claim)
-        return claim(MemoryFile(size))
+        return claim(MemoryFile(size, will_be_filled=False))
 
     @classmethod
     def behind(cls, array: HostArray) -> "SharedArray | None":

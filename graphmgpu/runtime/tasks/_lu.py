@@ -5,7 +5,7 @@ from operator import isub
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg.lapack import dlaswp
+import scipy
 
 from graphmgpu.backends._base import Allocator, HostArray, Stream, Tile
 from graphmgpu.program._dtypes import INDEX, DType
@@ -28,7 +28,9 @@ class Pivoting(NamedTuple):
 def moves_of(pivots: HostArray, first: int) -> HostArray:
     """What swapping row `first + i` with row `pivots[i]`, one after the other, comes to."""
     places = np.arange(first, max(first + len(pivots), int(pivots.max(initial=0)) + 1))
-    rows = dlaswp(places[:, None], pivots - first)[:, 0] if len(pivots) else places
+    rows = (
+        scipy.linalg.lapack.dlaswp(places[:, None], pivots - first)[:, 0] if len(pivots) else places
+    )
     return np.array([places, rows], INDEX).compress(places != rows, axis=1)
 
 

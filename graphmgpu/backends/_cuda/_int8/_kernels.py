@@ -10,6 +10,7 @@ from cupy.cuda import driver, nvrtc
 
 from graphmgpu.backends._int8._guard import room_of
 from graphmgpu.backends._int8._residues import BASE, MODULI, digits_of, product_of_moduli
+from graphmgpu.backends._user_cache import cached
 from graphmgpu.program._dtypes import DType
 from graphmgpu.program._emulation import usual_moduli
 
@@ -95,7 +96,7 @@ def hopper_binary() -> bytes:
 @cupy.memoize(for_each_device=True)  # type: ignore[untyped-decorator]
 def hopper_products() -> Any:
     module = cupy.cuda.Module()
-    module.load(hopper_binary())
+    module.load(cached("kernel", (source("hopper.cu"), nvrtc.getVersion()), hopper_binary))
     kernel = module.get_function("hopper_products")
     attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     driver.funcSetAttribute(kernel.ptr, attribute, HOPPER_SHARED_BYTES)

@@ -7,12 +7,16 @@ from typing import Any
 
 import cupy
 import numpy as np
+from cupy_backends.cuda.libs import cublas
 
 from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._cuda import _memory
 from graphmgpu.backends._cuda._int8._block import workspace_needed
+from graphmgpu.backends._cuda._int8._kernels import source
 from graphmgpu.backends._cuda._int8._planes import Multiplier, Planes
+from graphmgpu.backends._cuda._peer import uuid
 from graphmgpu.backends._engine import Product, ProductOperand, Room
+from graphmgpu.backends._user_cache import cached
 from graphmgpu.program._dtypes import DType
 from graphmgpu.program._emulation import EMULATED, Speeds
 
@@ -24,22 +28,39 @@ _SAMPLE_BYTES = 256 * 2**20
 _WEAK = 8
 #: A whole block is timed with the first of these sides that there is room for.
 _BLOCK_SIDES = 4096, 2048, 1024
+#: Rates in the user's cache are measured again after this, as a busy card may have given them.
+_KEPT_SECONDS = 24 * 3600
 
 _measured: dict[tuple[int, DType], Speeds] = {}  # by device and precision
 
 
 def speeds_of(stream: Any, dtype: DType, room: Room) -> Speeds | None:
-    """They are measured once for each precision. None says that there is too little room."""
+    """They are measured for each precision, and kept. None says that there is too little room."""
     if room.size < _SAMPLE_BYTES:
         return None
     real = np.finfo(dtype).dtype
     if (key := (cupy.cuda.runtime.getDevice(), real)) not in _measured:
         with suppress(MemoryError):
-            speeds = _measure_in(room, stream, real)
-            _memory.free_blocks_of(_SAMPLE_BYTES)  # the job may have no buffer of that size
-            ratio = cupy.cuda.Device().attributes.get("SingleToDoublePrecisionPerfRatio", 0)
-            _measured[key] = _with_block(speeds, room, stream, real) if ratio >= _WEAK else speeds
+            _measured[key] = _from_cache(room, stream, real)
     return _measured.get(key)
+
+
+def _from_cache(room: Room, stream: Any, real: DType) -> Speeds:
+    versions = cupy.cuda.runtime.driverGetVersion(), cublas.getVersion(stream.blas.handle)
+    kernels = [source(f"{name}.cu") for name in ("convert", "hopper", "join")]
+    key = uuid(), real.name, versions, kernels, Speeds._fields
+
+    def measured() -> bytes:
+        return np.array(_measure_anew(room, stream, real), float).tobytes()
+
+    return Speeds(*np.frombuffer(cached("speeds", key, measured, _KEPT_SECONDS)).tolist())
+
+
+def _measure_anew(room: Room, stream: Any, real: DType) -> Speeds:
+    speeds = _measure_in(room, stream, real)
+    _memory.free_blocks_of(_SAMPLE_BYTES)  # the job may have no buffer of that size
+    ratio = cupy.cuda.Device().attributes.get("SingleToDoublePrecisionPerfRatio", 0)
+    return _with_block(speeds, room, stream, real) if ratio >= _WEAK else speeds
 
 
 def _measure_in(room: Room, stream: Any, real: DType) -> Speeds:

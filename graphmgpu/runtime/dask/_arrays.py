@@ -1,0 +1,61 @@
+"""The private parts of dask.array. Workers do without them, as that is slow to import."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask._task_spec import DataNode, convert_legacy_graph
+from dask.array.core import slices_from_chunks
+from dask.typing import Key
+from distributed import Future
+
+from graphmgpu.runtime.dask._graphs import Graph, is_computed
+from graphmgpu.runtime.dask._versions import require_private_parts
+
+require_private_parts(of_arrays=True)
+parse_einsum_input = da.einsumfuncs.parse_einsum_input
+
+
+def array_behind(graph: Graph, name: str, chunks: tuple[tuple[int, ...], ...]) -> Any:
+    """The NumPy array that `dask.array.from_array` has cut into these chunks, or None."""
+    tiles = graph.layers[name] if is_computed(graph, name) else {}
+    whole = getattr(next(iter(tiles.values()), None), "base", None)
+    if type(whole) is not np.ndarray or whole.shape != tuple(map(sum, chunks)):
+        return None
+    indices = np.ndindex(*map(len, chunks))
+    for index, box in zip(indices, slices_from_chunks(chunks), strict=True):
+        tile = tiles.get((name, *index))
+        if type(tile) is not np.ndarray or _place(tile) != _place(whole[box]):
+            return None
+    return whole
+
+
+def _place(array: Any) -> object:
+    return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
+def optimized(graph: Graph, keys: list[Key]) -> Mapping[Key, Any]:
+    tasks: Mapping[Key, Any] = da.optimize(graph, keys)
+    return tasks
+
+
+def meta_of(x: da.Array) -> Any:
+    """An empty array of the same kind as x's chunks."""
+    return x._meta
+
+
+def replace(x: da.Array, by: da.Array) -> None:
+    """Give an array the graph and the chunks of another, in place."""
+    if by is not x:
+        da.core.handle_out(x, by)
+
+
+def as_sent(graph: dict[Key, Any], outputs: list[Key]) -> tuple[dict[Key, Any], set[Key]]:
+    """The tasks that dask would run for some keys, and the keys of the data that they read."""
+    futures = {
+        key: DataNode(key, None) for key, value in graph.items() if isinstance(value, Future)
+    }
+    nodes = convert_legacy_graph(dict(da.optimize(graph | futures, outputs)))
+    data = {key for key, node in nodes.items() if isinstance(node, DataNode)}
+    return {key: node for key, node in nodes.items() if key not in data}, data

@@ -1,0 +1,117 @@
+"""What a script pays once: imports, new shared memory, and what the user's cache keeps."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import graphmgpu as gm
+from graphmgpu.backends._user_cache import cached
+from graphmgpu.runtime.host import _huge_pages
+from graphmgpu.runtime.host._shared import SharedArray
+
+SCRIPT = """
+import os, sys
+import graphmgpu as gm
+
+def loaded():
+    return sorted({"dask", "dask.array", "pydantic", "scipy.linalg", "scipy.io"} & {*sys.modules})
+
+if __name__ == "__main__":
+    print(loaded())
+    threads = os.environ.get("OMP_NUM_THREADS")
+    with gm.Cluster(backend="cpu", workers=1, dashboard="off") as cluster:
+        product = gm.to_numpy(gm.matmul([[1.0, 2.0]], [[3.0], [4.0]]))
+        print(product, *cluster.client.run(loaded).values())
+        assert os.environ.get("OMP_NUM_THREADS") == threads
+"""
+
+
+def printed(*words, **options):
+    done = subprocess.run([sys.executable, *words], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_a_script_and_its_workers_import_only_what_they_use(tmp_path):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    assert printed(script) == ["[]", "[[11.]] ['dask']"]
+
+
+def test_an_array_has_numpys_meaning_by_whatever_import_it_came():
+    code = """
+from graphmgpu.api._linalg import matmul
+x = matmul([[1.0], [2.0]], [[3.0, 4.0]])
+x[0] += 1
+print(x.compute().tolist())
+"""
+    assert printed("-c", code) == ["[[4.0, 5.0], [6.0, 8.0]]"]
+
+
+def test_every_public_name_is_found():
+    assert sorted(gm._HOMES) == sorted(gm.__all__)
+    assert {*gm.__all__} <= {*dir(gm)}
+    with pytest.raises(AttributeError, match="no attribute 'matmull'"):
+        gm.matmull  # noqa: B018
+
+
+def huge_bytes(array):
+    with open("/proc/self/smaps") as lines:
+        for line in lines:
+            if "-" in (span := line.split()[0]):
+                start, stop = (int(bound, 16) for bound in span.split("-"))
+            elif line.startswith("ShmemPmdMapped") and start <= array.ctypes.data < stop:
+                return int(line.split()[1]) * 1024
+    return 0
+
+
+@pytest.mark.parametrize("advice", [_huge_pages._MADV_COLLAPSE, 9999], ids=["new", "old kernel"])
+def test_shared_memory_is_the_same_in_pages_of_any_size(monkeypatch, advice):
+    monkeypatch.setattr(_huge_pages, "_MADV_COLLAPSE", advice)
+    monkeypatch.setattr("graphmgpu.runtime.host._shared.shared_pool._last_busy", {})
+    shared = SharedArray.new((9_000_001,), np.dtype(float))
+    own = shared.array()
+    own[:] = np.arange(len(own))
+    np.testing.assert_array_equal(seen := shared.freeze().mapped[...], own)
+    assert not seen.flags.writeable
+    if advice != 9999 and not huge_bytes(own):
+        pytest.skip("this host gives shared memory no huge pages")
+    assert (huge_bytes(seen) > 0) == (advice != 9999)
+
+
+@pytest.fixture
+def folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "graphmgpu"
+
+
+def test_the_cache_keeps_bytes_by_their_key(folder):
+    found = [
+        cached("kind", key, lambda made=made: made)
+        for key, made in [(1, b"a"), (2, b"b"), (1, b"c")]
+    ]
+    assert found == [b"a", b"b", b"a"]
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("harm", ["empty", "cut", "changed", "old", "a folder"])
+def test_a_damaged_cache_costs_only_time(folder, harm):
+    cached("kind", 1, lambda: b"first")
+    (path,) = folder.iterdir()
+    whole = path.read_bytes()
+    path.write_bytes(
+        {"empty": b"", "cut": whole[:-1], "changed": whole[:-1] + b"!"}.get(harm, whole)
+    )
+    if harm == "old":
+        os.utime(path, (0, 0))
+    if harm == "a folder":
+        path.unlink()
+        path.mkdir()
+    assert cached("kind", 1, lambda: b"second", lasting=60) == b"second"
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(folder):
+    folder.touch()
+    assert [cached("kind", 1, lambda made=made: made) for made in (b"a", b"b")] == [b"a", b"b"]
