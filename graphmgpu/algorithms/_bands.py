@@ -19,7 +19,7 @@ from graphmgpu.program._operand import Operand
 from graphmgpu.program._program import Program
 from graphmgpu.program._steps import Effort, Value
 from graphmgpu.program.passes._memory import engine_bytes
-from graphmgpu.program.tiling._dense import for_bands, for_rows
+from graphmgpu.program.tiling._dense import for_bands, for_pass
 from graphmgpu.program.tiling._edges import Edges, Tiling, regular, widest
 
 
@@ -43,7 +43,7 @@ class _Bands:
     ) -> None:
         """A task has so many `entries` beside its rows of A. The result is declared already."""
         self._p, machine, dtype = p, p.options.machine, p.options.dtype
-        self._A = p.input("a", a, *for_rows(p.options, a, range(a.shape[0])).edges)
+        self._A = p.input("a", a, *for_pass(p.options, a).edges)
         self._divisor, self._noise = (
             _whole(p, "divisor", divisor),
             noise and p.input("noise", noise),
@@ -87,7 +87,7 @@ def sums(
     n, columns = a.shape[1], b.shape[1] if b else 0
     width, flops = (columns, 8 * columns) if x else (n + columns, n + 2 * columns)
     rows = for_bands(p.options, a, columns)
-    size = size_of_pass(*for_rows(p.options, a, range(a.shape[0])).edges)._replace(tasks=len(rows))
+    size = size_of_pass(*for_pass(p.options, a).edges)._replace(tasks=len(rows))
     result = p.result(Tiling(((0, n), (0, width)), size=size)).whole
     bands = _Bands(p, a, rows, 5 * n * width + widest(rows) * columns, *preconditioner)
     B, solution = b and p.input("b", b, rows, (0, columns)), _whole(p, "x", x)

@@ -1,6 +1,7 @@
 """The operations of randomized CholeskyQR. `kernels._preconditioners` explains the method."""
 
-from itertools import product
+from collections import defaultdict
+from itertools import chain, product
 
 from graphmgpu.backends._base import Tile
 from graphmgpu.backends._sparse._embedding import ENTRIES_PER_COLUMN
@@ -12,7 +13,7 @@ from graphmgpu.program._matrix import Block, TiledMatrix
 from graphmgpu.program._operand import Operand
 from graphmgpu.program._program import Program
 from graphmgpu.program._steps import Effort, Value
-from graphmgpu.program.tiling._dense import for_rows
+from graphmgpu.program.tiling._dense import for_pass, for_rows
 from graphmgpu.program.tiling._edges import Edges, Tiling, counts, widest
 
 _SKIPPING = "All passes over the matrix are counted, though a well-conditioned one skips some."
@@ -30,23 +31,25 @@ def size_of_pass(rows: Edges, columns: Edges) -> Size:
 
 def sketch(p: Program, a: Operand) -> None:
     """S A, for a sparse random S. Each worker sums over the tiles that it has."""
-    rows, columns = for_rows(p.options, a, range(a.shape[0])).edges
+    rows, columns = for_pass(p.options, a).edges
     height, itemsize = sketch_height(a.shape[1]), p.options.dtype.itemsize
     A = p.input("a", a, rows, columns)
     Y = p.result(Tiling(((0, height), columns), size=size_of_pass(rows, columns)))
     scratch = (widest(rows) + 2 * height) * widest(columns) * itemsize
     p.options.machine.require(2 * scratch)
+    # A GPU has two chains of sums, so that one uploads while dask hands the other its next task.
+    chains = p.options.machine.lanes if p.options.machine.cuda and not a.on_device else 1
     for j in Y.columns:
-        tile, sums = Y[Y.rows[0], j], dict[int, Value]()
+        tile, sums = Y[Y.rows[0], j], defaultdict[int, list[Value]](list)
         for i in A.rows:
-            owner, touched = p.usual_owner(A[i, j]), ENTRIES_PER_COLUMN * len(i) * len(j)
+            own, touched = sums[p.usual_owner(A[i, j])], ENTRIES_PER_COLUMN * len(i) * len(j)
             effort = Effort(2 * touched, touched * itemsize, scratch)
             if i is A.rows[-1]:
-                p.call(tile, sketched, i.start, A[i, j], *sums.values(), effort=effort)
+                p.call(tile, sketched, i.start, A[i, j], *chain(*sums.values()), effort=effort)
             else:
-                inputs = i.start, A[i, j], *([sums[owner]] if owner in sums else [])
+                inputs = i.start, A[i, j], *([own.pop(0)] if len(own) == chains else [])
                 value, form = Value("so-far", (i.start, j.start)), p.form_of(tile)
-                sums[owner] = p.call(value, sketched, *inputs, form=form, effort=effort)
+                own.append(p.call(value, sketched, *inputs, form=form, effort=effort))
 
 
 def noise_in(noise: TiledMatrix, rows: range, columns: range) -> Block | None:

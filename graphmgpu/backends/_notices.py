@@ -31,5 +31,5 @@ def warn(message: str, category: type[Warning]) -> None:
     """The warning names the caller's line, however deep in the package it arises."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
-    inside = [*takewhile({"graphmgpu", "contextlib", "numpy"}.__contains__, packages)]
+    inside = [*takewhile({"graphmgpu", "contextlib", "dask", "numpy"}.__contains__, packages)]
     warnings.warn(message, category, stacklevel=1 + len(inside))

@@ -16,6 +16,7 @@ from graphmgpu.program.tiling._edges import (
     Tiler,
     Tiling,
     counts,
+    even,
     follow,
     is_coarse,
     sizes,
@@ -28,6 +29,8 @@ from graphmgpu.program.tiling._streaming import outgrows, streamed_product, stre
 DOMINANT = 4
 #: Rows count as at least so wide, since a random sketch takes that much memory for each.
 _LEAST_WIDTH = 64
+#: The bus takes about as long for so much as the host takes to arrange a task of a pass.
+_LONG_BAND_BYTES = 2**29
 
 
 def working_itemsize(dtype: DType) -> int:
@@ -107,11 +110,25 @@ def for_rows(options: Options, a: Operand, rows: range) -> Tiling:
     return Tiling(edges)
 
 
+def for_pass(options: Options, a: Operand) -> Tiling:
+    """For tasks that each read some rows and keep little. A GPU streams a host array in bands."""
+    machine, (rows, columns) = options.machine, for_rows(options, a, range(a.shape[0])).edges
+    if machine.cuda and not (options.tile or a.chunks[0] or a.on_device):
+        enough = _LONG_BAND_BYTES // (max(a.shape[1], _LEAST_WIDTH) * options.dtype.itemsize)
+        room = _rows_in_room(options, a, _LEAST_WIDTH)
+        shared = a.shape[0] // (4 * machine.lanes * machine.workers)
+        rows = even(a.shape[0], max(widest(rows), min(enough, shared, room)))
+    return Tiling((rows, columns))
+
+
 def for_bands(options: Options, a: Operand, beside: int) -> Edges:
     """Bands of a tall matrix's rows. A task has room for two, with so many columns `beside`."""
-    machine, rows = options.machine, for_rows(options, a, range(a.shape[0])).edges[0]
-    row = 2 * (a.shape[1] + beside) * options.dtype.itemsize
-    return follow(sizes(rows), 0, max(1, running_bytes(machine.budget) // (machine.lanes * row)))
+    return follow(sizes(for_pass(options, a).edges[0]), 0, _rows_in_room(options, a, beside))
+
+
+def _rows_in_room(options: Options, a: Operand, beside: int = 0) -> int:
+    machine, row = options.machine, (a.shape[1] + beside) * options.dtype.itemsize
+    return max(1, running_bytes(machine.budget) // (2 * machine.lanes * row))
 
 
 def _fits_one_task(options: Options, tiling: Tiling, left: Operand, right: Operand) -> bool:
