@@ -4,8 +4,9 @@ The names in ``__all__`` are the public interface. Everything else may change. E
 it is first used, so that a script loads only what it needs, and its workers load none of them.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from graphmgpu._imports import import_arrays, imported
 
 if TYPE_CHECKING:
     from numpy.linalg import LinAlgError
@@ -106,8 +107,8 @@ if not TYPE_CHECKING:  # or every misspelt name would pass
         if name not in _HOMES:
             raise AttributeError(f"module 'graphmgpu' has no attribute {name!r}")
         if name == "Array":
-            import_module("graphmgpu.arrays._protocols")  # it adds the methods
-        globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+            import_arrays()
+        globals()[name] = value = getattr(imported(_HOMES[name]), name)
         return value
 
 

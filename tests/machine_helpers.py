@@ -33,8 +33,8 @@ def place():
 def quickly():
     "Workers need not import the libraries again."
     dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
-    context = sys.modules["distributed"].utils.get_mp_context()
-    context.set_forkserver_preload(["graphmgpu", "dask_cuda", "cupy"])
+    from distributed.utils import get_mp_context
+    get_mp_context().set_forkserver_preload(["graphmgpu.cluster._cluster", "dask_cuda", "cupy"])
 """
 
 

@@ -100,8 +100,8 @@ def run(
         if files.arithmetic:
             stack.enter_context(dask.config.set({"graphmgpu.arithmetic": files.arithmetic}))
         cluster = stack.enter_context(Cluster(source))  # type: ignore[arg-type]
-        if not source.settings.scheduler:
-            cluster.client.run(_silence)
+        if not source.settings.scheduler:  # a task's failure is reported here, and only here
+            cluster.client.run(logging.getLogger("distributed.worker").setLevel, logging.CRITICAL)
         a, b = for_cluster(a, files.a), for_cluster(b, files.b) if files.b else None
         start = time.perf_counter()
         with ExitStack() as written:
@@ -172,11 +172,6 @@ def _write(x: Any, output: str | None, stack: ExitStack) -> Callable[[], Any]:
         write_table(sys.stdout, values, ",")
         sys.stdout.flush()
     return lambda: values
-
-
-def _silence() -> None:
-    """A task's failure reaches the command, and is reported there."""
-    logging.getLogger("distributed.worker").setLevel(logging.CRITICAL)
 
 
 @contextmanager

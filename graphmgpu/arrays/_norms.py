@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from graphmgpu.api._decompositions import svd
-from graphmgpu.arrays._reductions import axes_of
+from graphmgpu.arrays._reductions import axes_of, root_of_sum
 from graphmgpu.arrays._tiles import NotLazy, lazy
 from graphmgpu.graph._array import Array
 
@@ -35,7 +35,8 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
         raise ValueError(f"ord={ord!r} is for matrices; pass a number for vectors")
     options = {"axis": axes_of(x, axis), "keepdims": keepdims}
     if ord in (2, None):
-        return np.sqrt(np.square(abs(x) if x.dtype.kind == "c" else x).sum(**options))
+        squares = np.square(abs(x) if x.dtype.kind == "c" else x)
+        return root_of_sum(squares, axes_of(x, axis), keepdims)
     sizes = abs(x)
     if ord in (np.inf, -np.inf):
         return sizes.max(**options) if ord > 0 else sizes.min(**options)

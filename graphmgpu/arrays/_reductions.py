@@ -16,7 +16,7 @@ from graphmgpu.arrays._tiles import (
     tiles_of,
 )
 from graphmgpu.backends._base import Tile
-from graphmgpu.backends._expression import Fold, Term
+from graphmgpu.backends._expression import Code, Fold, Term
 from graphmgpu.graph._array import Array, holding
 from graphmgpu.program._dtypes import DType, accumulator_dtype
 
@@ -58,6 +58,13 @@ def _reduced(ufunc: np.ufunc, x: Any, axes: AxisNumbers, keepdims: bool, dtype: 
 
 def merging(ufunc: np.ufunc, axes: AxisNumbers, dtype: DType) -> Term:
     return term_of(partial(_reduce, ufunc, axes, dtype), Fold(axes, ufunc.__name__), dtype, 0)
+
+
+def root_of_sum(x: Any, axes: AxisNumbers, keepdims: bool) -> Array:
+    """Of real floats, in one operation."""
+    part = merging(np.add, axes, wide := accumulator_dtype(x.dtype))
+    root = term_of(np.sqrt, Code("sqrt", (wide,)), x.dtype, ~0)
+    return holding(reduced(part, Reduction(axes, bool(keepdims), part, finish=root), tiles_of(x)))
 
 
 def _reduce(ufunc: np.ufunc, axes: AxisNumbers, dtype: DType, tile: Tile) -> Tile:

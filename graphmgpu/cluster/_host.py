@@ -83,7 +83,8 @@ class Host:
             os.environ["CUDA_VISIBLE_DEVICES"] = str(_workers.device_ids([spec])[0])
             options |= _workers.cuda_options(self._settings)
             nanny: Nanny = CUDAWorker(address, nthreads=GPU_LANES, **options).nannies[0]
-        _workers.tailor(spec, self.specs, worker_settings, nanny.worker_kwargs, nanny.env)
+        changed = nanny.worker_kwargs, nanny.env
+        _workers.tailor(spec, self.specs, worker_settings, *changed, self._settings.scheme)
         return nanny
 
     async def finished(self) -> None:

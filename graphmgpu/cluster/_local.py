@@ -3,11 +3,11 @@
 import multiprocessing
 from collections.abc import Sequence
 from contextlib import ExitStack
-from importlib import import_module
 from typing import Any
 
 from distributed import LocalCluster
 
+from graphmgpu._imports import import_arrays
 from graphmgpu.cluster import _workers
 from graphmgpu.cluster._roster import WorkerSpec
 from graphmgpu.cluster._scheduler import UNSEEN_HTTP, require_port, scheduler_options, started
@@ -42,19 +42,24 @@ def launch(specs: Sequence[WorkerSpec], settings: Settings, stack: ExitStack) ->
     if specs[0].gpu is None:
         kind, own = LocalCluster, {"threads_per_worker": 1, "plugins": worker_settings[:1]}
     else:
-        kind, own = _on_gpus(specs, worker_settings), {"threads_per_worker": GPU_LANES}
+        kind, own = (
+            _on_gpus(specs, worker_settings, settings.scheme),
+            {"threads_per_worker": GPU_LANES},
+        )
         own |= _workers.cuda_options(settings)
         own["CUDA_VISIBLE_DEVICES"] = [*dict.fromkeys(_workers.device_ids(specs))]
     with _workers.spawning(specs):
         cluster = started(patient(kind), **options, **own, **scratch)
     stack.callback(cluster.close)
-    import_module("graphmgpu.arrays._protocols")  # every call needs it, and it takes about as long
+    import_arrays()  # every call needs them, and they take as long as the workers
     await_workers(cluster)
     return cluster
 
 
-def _on_gpus(specs: Sequence[WorkerSpec], settings: Sequence[WorkerSettings]) -> type[LocalCluster]:
+def _on_gpus(
+    specs: Sequence[WorkerSpec], settings: Sequence[WorkerSettings], scheme: str
+) -> type[LocalCluster]:
     def tailor(at: int, options: dict[str, Any]) -> None:
-        _workers.tailor(specs[at], specs, settings[at], options, options["env"])
+        _workers.tailor(specs[at], specs, settings[at], options, options["env"], scheme)
 
     return cuda_cluster(_workers.device_ids(specs), tailor)

@@ -17,7 +17,7 @@ from graphmgpu.cluster._devices import obstacle_here, select
 from graphmgpu.cluster._roster import WorkerSpec, cpu_roster, gpu_roster
 from graphmgpu.cluster._settings import ConfigError, Settings
 from graphmgpu.program._machine import stored_bytes
-from graphmgpu.runtime.dask._nvml import leave_context_to_cupy
+from graphmgpu.runtime.dask._nvml import is_monitored
 from graphmgpu.runtime.dask._settings import WorkerSettings
 from graphmgpu.runtime.dask._spawning import set_before_imports
 from graphmgpu.runtime.dask._versions import require_cuda_parts
@@ -80,6 +80,7 @@ def settings_of(
             locks.get(gpu),
             settings.worker_timeout,
             settings.arithmetic,
+            "graphmgpu.backends._cuda._backend" if gpu else "scipy.linalg",
         )
         for spec, gpu in zip(specs, gpus, strict=True)
     ]
@@ -122,6 +123,7 @@ def tailor(
     worker_settings: WorkerSettings,
     options: MutableMapping[str, Any],
     environment: dict[str, str],
+    scheme: str,
 ) -> None:
     """Change what dask-cuda has chosen for one of this host's workers."""
     from graphmgpu.runtime.dask._spill import Store
@@ -130,10 +132,12 @@ def tailor(
     limits = {"device_memory_limit": stored_bytes(spec.budget), "memory_limit": spec.host_limit}
     options["data"] = Store, limits
     options["plugins"] = [*options["plugins"], worker_settings]
-    leave_context_to_cupy(options)
+    makes_context = scheme != "ucx"  # UCX must be the first to touch the GPU
+    if makes_context or not is_monitored():  # dask-cuda would ask the monitor, and log an error
+        options["preload_argv"] = ["--no-create-cuda-context"]
     environment["CUDA_VISIBLE_DEVICES"] = _visible_to(spec.gpu, specs)
     environment |= {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
-    set_before_imports(environment)
+    set_before_imports(environment, makes_context)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from copy import copy
 from functools import cache
-from importlib import import_module
 from math import prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ import dask.array as da
 import numpy as np
 from dask import config
 
+from graphmgpu._imports import import_arrays
 from graphmgpu.graph._display import as_html, as_text
 from graphmgpu.graph._layers import stub, whole_graph, with_stub
 from graphmgpu.graph._mixing import is_plain
@@ -104,10 +104,8 @@ def value_of(x: da.Array) -> da.Array:
     return x._variable.value if isinstance(x, Array) else x
 
 
-@cache
-def _add_methods() -> None:
-    """The package is imported piece by piece, and no array may exist without NumPy's methods."""
-    import_module("graphmgpu.arrays._protocols")
+#: The package is imported piece by piece, and no array may exist without NumPy's methods.
+_add_methods = cache(import_arrays)
 
 
 def array_of(variable: Variable, is_number: bool = False) -> Array:

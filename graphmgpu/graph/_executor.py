@@ -16,15 +16,39 @@ from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._failure import get_in_threads
 from graphmgpu.runtime.dask._in_task import get_in_task
 from graphmgpu.runtime.device._device import is_queueing
-from graphmgpu.runtime.device._recording import running_worker
+from graphmgpu.runtime.device._process import device
+from graphmgpu.runtime.device._recording import recorders, running_worker
 
 
 def is_brief(plan: Plan, client: Client | None) -> bool:
     """Whether the host has so little to do for a plan that one thread should do all of it."""
     if is_one_task(plan, context_of(client).machine):
         return True
+    return not client and _launching(plan) is not None
+
+
+def _launching(plan: Plan) -> list[Any] | None:
+    """The operations of a plan, if all of them only launch kernels."""
     work = [node for node in plan.nodes if not (isinstance(node, Foreign) and node.is_computed)]
-    return not client and bool(work) and all(map(only_launches, work))
+    return work if work and all(map(only_launches, work)) else None
+
+
+def brief_executor(plan: Plan, client: Client | None) -> Callable[..., Any]:
+    """For a brief plan whose tiles stay where they are made. Tasks that only launch kernels take
+    less time than a queue of their own would, so they share one if all their results fit in memory.
+    A profile shows each task by its own queue.
+    """
+    work = None if client or recorders or is_queueing() else _launching(plan)
+    size = sum(node.declared.working_bytes for node in work or ())
+    if work and context_of(None).machine.is_lone_with_room(4 * size):
+        return _get_in_one_queue
+    return executor(client, brief=True, wait=False)
+
+
+def _get_in_one_queue(tasks: Any, keys: Any) -> Any:
+    with device(needs_cuda=True).queue() as queue:
+        queue.shared = True
+        return get_sync(tasks, keys)
 
 
 def executor(client: Client | None, brief: bool = False, wait: bool = True) -> Callable[..., Any]:

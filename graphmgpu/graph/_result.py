@@ -11,7 +11,7 @@ import numpy as np
 from distributed import Client, Future, as_completed, futures_of, wait
 
 from graphmgpu.graph._collect import collect, computing
-from graphmgpu.graph._executor import executor, is_brief, with_executor
+from graphmgpu.graph._executor import brief_executor, is_brief, with_executor
 from graphmgpu.graph._layers import plan_of
 from graphmgpu.graph._lowering import tile_keys
 from graphmgpu.graph._pickles import reduced
@@ -37,7 +37,7 @@ def _direct_executor(plan: Plan, client: Client | None) -> Callable[..., Any] | 
     left_to_dask = client.asynchronous if client else dask.config.get("scheduler", None)
     if left_to_dask or running_worker() or not is_brief(plan, client):
         return None
-    return executor(client, brief=True, wait=False)
+    return brief_executor(plan, client)
 
 
 def _can_wait(options: dict[str, Any]) -> bool:

@@ -37,7 +37,7 @@ def printed(*words, **options):
 
 def test_a_script_and_its_workers_import_only_what_they_use(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
-    assert printed(script) == ["[]", "[[11.]] ['dask']"]
+    assert printed(script) == ["[]", "[[11.]] ['dask', 'scipy.linalg']"]
 
 
 def test_an_array_has_numpys_meaning_by_whatever_import_it_came():

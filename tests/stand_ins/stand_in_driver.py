@@ -88,6 +88,11 @@ def cuCtxGetDevice(device):
     return _NOT_INITIALIZED if visible is None else 0 if vars(_thread) else _NO_CONTEXT
 
 
+def cuDevicePrimaryCtxRetain(context, ordinal):
+    contexts.add(ordinal)
+    return 0
+
+
 def cuMemGetAddressRange_v2(base, size, address):
     base._obj.value = block_of(address.value) or 0
     return 0 if base._obj.value else _NOT_FOUND

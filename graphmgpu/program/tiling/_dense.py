@@ -29,8 +29,8 @@ from graphmgpu.program.tiling._streaming import outgrows, streamed_product, stre
 DOMINANT = 4
 #: Rows count as at least so wide, since a random sketch takes that much memory for each.
 _LEAST_WIDTH = 64
-#: The bus takes about as long for so much as the host takes to arrange a task of a pass.
-_LONG_BAND_BYTES = 2**29
+#: The bus takes a little longer for so much than the host takes to arrange a task of a pass.
+_LONG_BAND_BYTES = 2**30
 
 
 def working_itemsize(dtype: DType) -> int:

@@ -1,8 +1,5 @@
 """Keeps dask and dask-cuda from questions to NVML that some hosts refuse."""
 
-from collections.abc import MutableMapping
-from typing import Any
-
 import dask
 import pynvml
 from distributed.diagnostics import nvml
@@ -27,7 +24,5 @@ def stop_failing_monitor() -> None:
         dask.config.set({_MONITORING: False})
 
 
-def leave_context_to_cupy(options: MutableMapping[str, Any]) -> None:
-    """dask-cuda makes a worker's context with the monitor's help, and logs an error without it."""
-    if not dask.config.get(_MONITORING):
-        options["preload_argv"] = ["--no-create-cuda-context"]
+def is_monitored() -> bool:
+    return bool(dask.config.get(_MONITORING))

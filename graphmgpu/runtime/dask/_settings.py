@@ -1,11 +1,13 @@
 """What a worker that graphmgpu starts is told about itself."""
 
+import gc
 import signal
 from contextlib import suppress
 from dataclasses import dataclass
 
 from distributed import Worker, WorkerPlugin
 
+from graphmgpu._imports import imported
 from graphmgpu.program._dtypes import Arithmetic
 
 #: Seconds of waiting for a worker on the user's own cluster, where one may first have to queue.
@@ -21,6 +23,7 @@ class WorkerSettings(WorkerPlugin):
     lock: str | None = None  # a file that all workers of its GPU have
     patience: float = FOREIGN_PATIENCE
     arithmetic: Arithmetic = "auto"
+    imports: str | None = None  # a module that its first task would otherwise wait for
 
     name = "graphmgpu-settings"
 
@@ -28,6 +31,13 @@ class WorkerSettings(WorkerPlugin):
         # Ctrl-C reaches the whole process group. It is for the parent to decide what that ends.
         with suppress(ValueError):
             signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if self.imports:  # now, while the client is still busy with its own
+            with suppress(ImportError):  # `context_failure` reports that
+                imported(self.imports)
+
+    def teardown(self, worker: Worker) -> None:
+        if worker.nanny:  # its process ends now, and need not search its modules for garbage
+            gc.freeze()
 
 
 def settings_of(worker: Worker) -> WorkerSettings:

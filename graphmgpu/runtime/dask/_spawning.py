@@ -2,7 +2,8 @@
 
 A new process imports the script first, and only then does dask set the worker's variables. If the
 script touches CUDA, every worker would get the client's first GPU. A script that sets
-CUDA_VISIBLE_DEVICES would undo an earlier setting too, so CUDA is also initialized at once.
+CUDA_VISIBLE_DEVICES would undo an earlier setting too, so CUDA is also initialized at once. Its
+context takes half a second, so a thread makes that beside the imports.
 
 Python offers no hook that runs so early. But it unpickles the process's name before it imports the
 script, so the name carries the code. That code can use only the standard library, since
@@ -21,11 +22,14 @@ from graphmgpu.backends._driver import LIBRARY
 _MARK = "GRAPHMGPU_GPU_WORKER"
 
 _FIRST = f"""
-import contextlib, ctypes, os
+import contextlib, ctypes, os, threading
 
 os.environ.update(variables)
 with contextlib.suppress(OSError):  # the worker reports later why it cannot use its GPU
-    ctypes.CDLL({LIBRARY!r}).cuInit(0)
+    cuda = ctypes.CDLL({LIBRARY!r})
+    if not cuda.cuInit(0) and variables[{_MARK!r}] == "context":
+        arguments = ctypes.byref(ctypes.c_void_p()), 0
+        threading.Thread(target=cuda.cuDevicePrimaryCtxRetain, args=arguments, daemon=True).start()
 """
 
 
@@ -44,7 +48,7 @@ def _new_process(*, target: Any, name: str, **options: Any) -> AsyncProcess:
     return AsyncProcess(target=target, name=name, **options)
 
 
-def set_before_imports(environment: MutableMapping[str, str]) -> None:
+def set_before_imports(environment: MutableMapping[str, str], makes_context: bool) -> None:
     """`environment` is a nanny's. Other nannies work as before."""
-    environment[_MARK] = "1"
+    environment[_MARK] = "context" if makes_context else "device"
     vars(nanny)["AsyncProcess"] = _new_process

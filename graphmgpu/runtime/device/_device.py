@@ -94,7 +94,12 @@ class Device:
 
     @contextmanager
     def queue(self, gpu_lock: GpuLock | None = None) -> Iterator[Queue]:
-        ordered, outer = self.backend.join_caller(), _running.queues.get(self)
+        outer = _running.queues.get(self)
+        if outer and outer.shared:
+            outer.next_task()
+            yield outer
+            return
+        ordered = self.backend.join_caller()
         queue = self._nested_queue(outer) if outer else self._new_queue(gpu_lock)
         _running.queues[self] = queue
         try:

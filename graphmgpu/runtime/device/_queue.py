@@ -78,6 +78,8 @@ class Queue:
         self.backend = backend
         self.lane, self._cache = lane, cache
         self.nested = False  # its lane is that of another queue
+        #: The tasks that this thread runs meanwhile use this queue, and get none of their own.
+        self.shared = False
         self.joined: GpuLock | None = None
         self._gpu_lock = gpu_lock
         self._behind = behind
@@ -221,6 +223,11 @@ class Queue:
             else:
                 self._postponed.append((source, target))
         self._bytes_downloaded += source.nbytes
+
+    def next_task(self) -> None:
+        """In a shared queue, a task's copies may read what the kernels before it have made."""
+        if self.last_kernel is not None:
+            self.lane.upload.follow(self.last_kernel)
 
     def hurry(self) -> None:
         """Let the rest of this queue's kernels overtake those of other queues."""

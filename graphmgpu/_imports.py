@@ -1,0 +1,27 @@
+"""Imports that are put off until they are needed. It uses the standard library alone."""
+
+import gc
+import sys
+from importlib import import_module
+from types import ModuleType
+
+
+def imported(name: str) -> ModuleType:
+    """A module makes many objects and no garbage, so the collector is kept from searching them."""
+    if name in sys.modules:
+        return import_module(name)  # which waits if another thread is still importing it
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        if not gc.get_freeze_count():  # these two calls only move them to the oldest generation
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
+def import_arrays() -> None:
+    """dask.array, the operations, and the module that gives `Array` NumPy's methods."""
+    imported("graphmgpu.arrays._protocols")
