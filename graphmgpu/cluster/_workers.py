@@ -80,7 +80,7 @@ def settings_of(
             locks.get(gpu),
             settings.worker_timeout,
             settings.arithmetic,
-            "graphmgpu.backends._cuda._backend" if gpu else "scipy.linalg",
+            ("scipy.linalg", *["graphmgpu.backends._cuda._backend"] * bool(gpu)),
         )
         for spec, gpu in zip(specs, gpus, strict=True)
     ]

@@ -23,7 +23,7 @@ class WorkerSettings(WorkerPlugin):
     lock: str | None = None  # a file that all workers of its GPU have
     patience: float = FOREIGN_PATIENCE
     arithmetic: Arithmetic = "auto"
-    imports: str | None = None  # a module that its first task would otherwise wait for
+    imports: tuple[str, ...] = ()  # modules that its first task would otherwise wait for
 
     name = "graphmgpu-settings"
 
@@ -31,9 +31,9 @@ class WorkerSettings(WorkerPlugin):
         # Ctrl-C reaches the whole process group. It is for the parent to decide what that ends.
         with suppress(ValueError):
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-        if self.imports:  # now, while the client is still busy with its own
+        for module in self.imports:  # now, while the client is still busy with its own
             with suppress(ImportError):  # `context_failure` reports that
-                imported(self.imports)
+                imported(module)
 
     def teardown(self, worker: Worker) -> None:
         if worker.nanny:  # its process ends now, and need not search its modules for garbage
