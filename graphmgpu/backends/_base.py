@@ -205,6 +205,9 @@ class Backend(ABC):
         """The error that every further use of the device by this process will give."""
         return None
 
+    def pin(self, array: HostArray) -> None:  # noqa: B027
+        """Do now what the first copy from an array of `host_empty` would do."""
+
     def uuid(self) -> str | None:
         """What other processes of this host call the device, if it has memory of its own."""
         return None

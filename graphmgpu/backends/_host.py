@@ -174,7 +174,7 @@ def copy(target: HostArray, source: HostArray) -> None:
     )
     arrays = np.asarray(target), np.broadcast_to(source, target.shape)
     pieces = (np.array_split(x, parts, axis) for x in arrays)
-    list(_copiers(os.getpid(), threads).map(_copy_part, *pieces))
+    list(_copiers(os.getpid(), threads, is_in_file(target)).map(_copy_part, *pieces))
 
 
 def _copy_part(target: HostArray, source: HostArray) -> None:
@@ -204,6 +204,8 @@ def _copy_part(target: HostArray, source: HostArray) -> None:
 
 
 @cache
-def _copiers(process: int, threads: int) -> ThreadPoolExecutor:
-    """Threads do not survive a fork, so each process has its own."""
+def _copiers(process: int, threads: int, to_files: bool) -> ThreadPoolExecutor:
+    """Threads do not survive a fork, so each process has its own. Writes to a file wait for each
+    other and for the disk, and so have threads apart.
+    """
     return ThreadPoolExecutor(threads, "graphmgpu-copy")

@@ -20,6 +20,7 @@ from graphmgpu.runtime.dask._context import Context
 from graphmgpu.runtime.dask._graphs import is_computed, origin_of
 from graphmgpu.runtime.dask._losses import require_open
 from graphmgpu.runtime.dask._progress import stage
+from graphmgpu.runtime.device._process import get_ready
 from graphmgpu.runtime.host import _snapshots
 from graphmgpu.runtime.host._checksums import Checksums
 from graphmgpu.runtime.host._files import Stored, ZarrFolder
@@ -32,6 +33,8 @@ from graphmgpu.runtime.transfer._device_snapshots import device_snapshots
 
 #: Smaller dask arrays of NumPy chunks are sent through the scheduler, as dask does with all.
 _SENT_BELOW_BYTES = 2**24
+#: With no cluster, the GPU is started while an operand of this size is copied.
+_PREPARED_FROM_BYTES = 2**28
 #: The name of the operation that makes all tiles of a generated operand.
 FROM_FUNCTION = "from-function"
 
@@ -112,10 +115,18 @@ def _capture(array: Any, dtype: DType, context: Context) -> InPlace | Embedded:
         with stage("copying an operand"):
             if shared := _snapshots.in_shared_memory(array, dtype):
                 return InPlace(HostSource(shared), shared.mapped)
-    pinned = large and not context.clustered and context.machine.cuda
-    return _embedded(
-        _snapshots.in_process(array, dtype, _host.pinnable_empty if pinned else np.empty), context
-    )
+    if large and not context.clustered and context.machine.cuda:
+        return Embedded(_for_own_gpu(array, dtype))
+    return _embedded(_snapshots.in_process(array, dtype, np.empty), context)
+
+
+def _for_own_gpu(array: Any, dtype: DType) -> HostArray:
+    if is_long := prod(array.shape) * dtype.itemsize >= _PREPARED_FROM_BYTES:
+        get_ready()
+    snapshot = _snapshots.in_process(array, dtype, _host.pinnable_empty)
+    if is_long:
+        get_ready(snapshot)
+    return snapshot
 
 
 def _downloaded(array: Tile) -> HostArray:

@@ -6,9 +6,12 @@ import sys
 
 import numpy as np
 import pytest
+from helpers import eventually
 
 import graphmgpu as gm
+from graphmgpu.backends._host import region_of
 from graphmgpu.backends._user_cache import cached
+from graphmgpu.graph._layers import plan_of
 from graphmgpu.runtime.host import _huge_pages
 from graphmgpu.runtime.host._shared import SharedArray
 
@@ -115,3 +118,12 @@ def test_a_damaged_cache_costs_only_time(folder, harm):
 def test_a_cache_that_cannot_be_written_costs_only_time(folder):
     folder.touch()
     assert [cached("kind", 1, lambda made=made: made) for made in (b"a", b"b")] == [b"a", b"b"]
+
+
+@pytest.mark.gpu
+def test_a_large_operand_is_pinned_while_the_next_is_copied(monkeypatch):
+    monkeypatch.setattr("graphmgpu.graph._operand._PREPARED_FROM_BYTES", 2**22)
+    a = np.random.default_rng(0).standard_normal((1100, 1100))
+    (operation,) = plan_of(x := gm.matmul(a, a + 1)).nodes
+    eventually(lambda: all(region_of(each.data.array).pinned for each in operation.operands))
+    np.testing.assert_allclose(gm.to_numpy(x), a @ (a + 1), atol=1e-10)

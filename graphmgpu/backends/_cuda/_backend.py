@@ -28,7 +28,7 @@ from graphmgpu.backends._cuda._int8._speeds import speeds_of
 from graphmgpu.backends._cuda._int8._whole import CudaWholeEngine
 from graphmgpu.backends._engine import Engine, Room
 from graphmgpu.backends._expression import Expression
-from graphmgpu.backends._host import pinnable_empty
+from graphmgpu.backends._host import pinnable_empty, region_of
 from graphmgpu.backends._substitution import solve_by_halves
 from graphmgpu.program._dtypes import Arithmetic, DType, Scalar
 from graphmgpu.program._emulation import Speeds
@@ -232,6 +232,10 @@ class CudaBackend(Backend):
 
     def host_empty(self, shape: tuple[int, ...], dtype: DType) -> HostArray:
         return pinnable_empty(shape, dtype)
+
+    def pin(self, array: HostArray) -> None:
+        if region := region_of(array):
+            _direct.pin(region, 0)
 
     def operand_dtype(self, dtype: DType) -> DType:
         return dtype  # cuBLAS multiplies float16 into a float32 accumulator

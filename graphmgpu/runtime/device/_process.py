@@ -1,8 +1,10 @@
 """The devices of this process, made when the first task needs them."""
 
+import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
@@ -12,6 +14,7 @@ from typing import NamedTuple
 from dask.utils import format_bytes
 
 from graphmgpu.backends import _driver
+from graphmgpu.backends._base import HostArray
 from graphmgpu.backends._cpu import CpuBackend
 from graphmgpu.backends._discovery import Gpu, too_old, usable_gpu, visible_gpus
 from graphmgpu.program._machine import Machine
@@ -106,6 +109,26 @@ def device(needs_cuda: bool = False) -> Device:
         if key not in _devices:
             _devices[key] = _new_device(cuda, budget if cuda == own_cuda else None)
         return _devices[key]
+
+
+def get_ready(array: HostArray | None = None) -> None:
+    """Start this thread's GPU in the background, and pin an array that it will read. That takes as
+    long as the copies of large operands, which the caller makes meanwhile. An error is dropped, as
+    the first task meets it again.
+    """
+
+    def prepare(ordinal: int) -> None:
+        _driver.select(ordinal)
+        backend = device().backend
+        if array is not None:
+            backend.pin(array)
+
+    _preparer(os.getpid()).submit(prepare, gpu_ordinal())
+
+
+@cache
+def _preparer(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "graphmgpu-prepare")
 
 
 def device_fault() -> str | None:
