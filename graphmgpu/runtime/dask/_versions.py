@@ -66,7 +66,8 @@ _PRIVATE_PARTS = {
     ),
     "distributed.worker_state_machine": (
         "ExecuteFailureEvent GatherDepFailureEvent GatherDepNetworkFailureEvent "
-        "GatherDepSuccessEvent WorkerState._transitions WorkerState.executed_count"
+        "GatherDepSuccessEvent WorkerState._transition_to_memory WorkerState._transitions "
+        "WorkerState.executed_count"
     ),
 }
 

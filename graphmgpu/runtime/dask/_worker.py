@@ -18,6 +18,7 @@ from graphmgpu.program._machine import DEFAULT_SHARE, GPU_LANES, Machine
 from graphmgpu.runtime.dask import _serialization
 from graphmgpu.runtime.dask._hooks import Hooks
 from graphmgpu.runtime.dask._settings import settings_of
+from graphmgpu.runtime.dask._urgency import start_tasks_by_priority
 from graphmgpu.runtime.device import _process, _speed
 from graphmgpu.runtime.device._gpu_lock import GpuLock
 from graphmgpu.runtime.host._shared import shared_pool
@@ -41,6 +42,7 @@ class WorkerSetup(WorkerPlugin):
         role = cuda, settings.budget, spill_one, gpu_lock, machine_of(worker), settings.peer_access
         _process.configure(_process.ProcessRole(*role))
         _serialization.install()
+        start_tasks_by_priority()
         hooks[worker] = Hooks(worker, cuda, settings)
         if worker.nanny:  # it has a process to itself
             _notices.redirect(partial(_warn_clients, worker))
