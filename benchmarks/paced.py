@@ -1,35 +1,72 @@
-"""The model's predictions for many GPUs, beside runs of the same graphs on workers that wait."""
+"""The model's predictions for many GPUs, beside runs of the same graphs on workers that wait.
+
+For other jobs, run `python -m benchmarks.paced nodes-8x8 64 cholesky:303555 lu:303555`.
+"""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import ceil
+from typing import Any
 
+import click
 import dask
 
 from benchmarks.pacing import paced_cluster, paced_seconds
 from benchmarks.scaling import KINDS, NAMES, cut_down, predicted
+from graphmgpu._cli._imagined import Kind
 from graphmgpu.program._hardware import Scheduling
 
 #: Seconds of the real clock for each task. Two busy cores then keep up with dask and its workers.
 _PER_TASK = 0.06
-_JOBS = ("nvlink-8", 8, 131072), ("nodes-8x8", 32, 131072)
+#: The smallest and the largest that `any_size` draws for 8 GPUs. The second has tight memory.
+_ORDERS = 101_777, 218_534
+
+
+def _table(
+    name: str, gpus: int, jobs: Iterable[tuple[Kind, int]], per_task: float
+) -> Iterator[str]:
+    yield f"`{name}`, one run each on {os.cpu_count()} cores with dask {dask.__version__}.\n"
+    yield "| GPUs | n | job | slowed by | load | predicted | predicted for this clock | paced |"
+    yield "|---" * 8 + "|"
+    hardware = cut_down(name, gpus)
+    with paced_cluster(hardware.machine) as client:
+        for kind, n in jobs:
+            job = predicted(hardware, kind, n)
+            slowed = ceil(per_task * job.tasks / job.seconds)
+            # dask itself is not slowed, so by this clock it is faster than the model says.
+            faster = Scheduling(*(seconds / slowed for seconds in hardware.scheduling))
+            like = predicted(replace(hardware, scheduling=faster), kind, n) if slowed > 1 else job
+            speed = job.seconds / paced_seconds(client, hardware, kind, n, slowed)
+            shares = (f"{x:.0%}" for x in (job.efficiency, like.efficiency, speed * job.efficiency))
+            cells = gpus, n, NAMES[kind], slowed, f"{os.getloadavg()[0]:.1f}", *shares
+            yield f"| {' | '.join(map(str, cells))} |"
 
 
 def report(shrink: int, _repeats: int) -> Iterator[str]:
-    yield f"One run each, on {os.cpu_count()} cores with dask {dask.__version__}.\n"
-    yield "| machine | GPUs | n | job | slowed by | predicted | predicted for this clock | paced |"
-    yield "|---" * 8 + "|"
-    for name, gpus, size in _JOBS:
-        hardware, n = cut_down(name, gpus), size // shrink
-        with paced_cluster(hardware.machine) as client:
-            for kind in KINDS:
-                job = predicted(hardware, kind, n)
-                slowed = ceil(_PER_TASK * job.tasks / job.seconds)
-                # dask itself is not slowed, so by this clock it is faster than the model says.
-                faster = Scheduling(*(seconds / slowed for seconds in hardware.scheduling))
-                like = predicted(replace(hardware, scheduling=faster), kind, n)
-                speed = job.seconds / paced_seconds(client, hardware, kind, n, slowed)
-                shares = job.efficiency, like.efficiency, speed * job.efficiency
-                cells = name, gpus, n, NAMES[kind], slowed, *(f"{x:.0%}" for x in shares)
-                yield f"| {' | '.join(map(str, cells))} |"
+    jobs = [(kind, n // shrink) for n in _ORDERS for kind in KINDS]
+    return _table("nvlink-8", 8, jobs, _PER_TASK)
+
+
+@click.command()
+@click.argument("machine")
+@click.argument("gpus", type=click.IntRange(min=1))
+@click.argument("jobs", nargs=-1, required=True)
+@click.option(
+    "--per-task",
+    default=_PER_TASK,
+    show_default=True,
+    type=click.FloatRange(0, min_open=True),
+    help="Slow the clock until each task has so many seconds.",
+)
+def main(machine: str, gpus: int, jobs: tuple[str, ...], per_task: float) -> None:
+    """Pace JOBS such as lu:300000, on so many GPUS of a MACHINE in deploy/machines."""
+    pairs: list[Any] = [job.partition(":")[::2] for job in jobs]
+    if not all(kind in KINDS and n.isdigit() for kind, n in pairs):
+        raise click.BadParameter(f"a job is one of {', '.join(KINDS)}, a colon and its order")
+    for line in _table(machine, gpus, [(kind, int(n)) for kind, n in pairs], per_task):
+        click.echo(line)
+
+
+if __name__ == "__main__":
+    main()
