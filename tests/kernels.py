@@ -51,6 +51,8 @@ def launch_everything():
             _kernels._kernel(name, dtype)
     for dtype in WHOLE[2:]:
         _kernels._kernel("exact_gemm", dtype, from_int8=True)
+    for name, dtype in product(("find_exponents", "scale_columns"), FLOATS):
+        _kernels._kernel(name, dtype, file="scale_columns")
     for dtype in FLOATS:
         int8.converter("survey", dtype)  # its module has all kernels of the conversion
         for moduli in (7, 14, 20) if dtype.char in "dD" else (7, 12):
@@ -73,7 +75,7 @@ def launch_everything():
         if isinstance(kernel, cupy.ElementwiseKernel):
             code = (
                 "#include <cupy/complex.cuh>\ntemplate <typename T> "
-                f"__global__ void {kernel.name}(T& a, int* found, int* status) "
+                f"__global__ void {kernel.name}(T& a, bool* found, int* status) "
                 f"{{ {kernel.operation}; }}"
             )
             types = "float", "double", "complex<float>", "complex<double>"

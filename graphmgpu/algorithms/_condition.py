@@ -90,22 +90,27 @@ def judge(p: Program, verdict: Any, solutions: Operand, products: Operand) -> No
 
 @np.errstate(all="ignore")
 def log_of_norm(probed: Tile) -> Tile:
-    """It is infinite if both halves of the probes have overflowed."""
-    logs = np.log(abs(probed)).reshape(len(probed), 2, _HALF).sum(axis=2, dtype=float) / _HALF
+    """It is infinite if both halves of the probes have overflowed. So it is if a row has only
+    zeros, which come from dividing by a pivot that has overflowed.
+    """
+    sizes = abs(probed)
+    logs = np.log(sizes).reshape(len(probed), 2, _HALF).sum(axis=2, dtype=float) / _HALF
     of_halves, of_both = logs.max(axis=0), logs.sum(axis=1).max() / 2
     small, large = (of_halves[at] - _EXPONENTS[at] * log(2) for at in range(2))
     underflowed = of_halves[0] < log(np.finfo(probed.dtype).tiny)
     if_overflowed = np.where(small < np.inf, small, np.inf)
-    return np.where(large < np.inf, np.where(underflowed, large, of_both), if_overflowed)
+    found = np.where(large < np.inf, np.where(underflowed, large, of_both), if_overflowed)
+    return np.where(sizes.sum(axis=1).min() == 0, np.inf, found)
 
 
 def is_out_of_range(of_inverse: float, of_matrix: float, dtype: DType) -> bool:
-    """Whether a matrix with these logarithms of norms may have subnormal pivots, or factors that
-    overflow. LAPACK's estimate of the condition fails there too, and SciPy warns.
+    """Whether a matrix with these logarithms of norms may have subnormal pivots, or has factors
+    that have overflowed. LAPACK's estimate of the condition fails there too, and SciPy warns.
     """
     info = np.finfo(dtype)
     is_tiny = not of_inverse < -log(_MARGIN * info.tiny) and of_matrix < log(info.tiny / info.eps)
-    return bool(np.isfinite(of_matrix) and (is_tiny or of_matrix > log(info.max / _MARGIN)))
+    is_huge = not of_inverse < np.inf and of_matrix > log(info.max * info.eps)
+    return bool(np.isfinite(of_matrix) and (is_tiny or is_huge))
 
 
 def rcond(of_inverse: float, of_matrix: float, dtype: DType) -> float:

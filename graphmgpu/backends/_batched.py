@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import scipy
 
-from graphmgpu.backends._host_scaling import divisible, factored
+from graphmgpu.backends._host_scaling import factored, substituted
 
 Op = Literal["N", "T", "C"]
 
@@ -42,9 +42,11 @@ class Batched:
 
     def getrs(self, lu: Any, pivots: Any, b: Any, op: Op) -> Any:
         getrs, trans = scipy.linalg.get_lapack_funcs("getrs", dtype=lu.dtype), "NTC".index(op)
-        scaled, b = divisible(lu, b)
-        lu = lu if scaled is lu else np.tril(lu, -1) + np.triu(scaled)
-        return np.array([getrs(*each, trans)[0] for each in zip(lu, pivots, b, strict=True)])
+
+        def of_each(lu: Any, b: Any) -> Any:
+            return np.array([getrs(*each, trans)[0] for each in zip(lu, pivots, b, strict=True)])
+
+        return substituted(of_each, lu, b, False, op != "N")
 
     def potrf(self, a: Any, lower: bool) -> tuple[Any, Any]:
         """Each factor in the triangle that it is made from. With it comes 0, or the row at which
@@ -57,8 +59,11 @@ class Batched:
     def trsm(self, a: Any, b: Any, lower: bool, op: Op, unit: bool = False) -> Any:
         trsm = scipy.linalg.get_blas_funcs("trsm", dtype=a.dtype)
         options = {"lower": lower, "trans_a": "NTC".index(op), "diag": unit}
-        a, b = (a, b) if unit else divisible(a, b)
-        return np.array([trsm(1, *each, **options) for each in zip(a, b, strict=True)])
+
+        def of_each(a: Any, b: Any) -> Any:
+            return np.array([trsm(1, *each, **options) for each in zip(a, b, strict=True)])
+
+        return of_each(a, b) if unit else substituted(of_each, a, b, lower, op != "N")
 
     def qr(self, a: Any) -> tuple[Any, Any]:
         return np.linalg.qr(a)

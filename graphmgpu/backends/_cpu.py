@@ -14,7 +14,7 @@ from graphmgpu.backends import _host, _watchers
 from graphmgpu.backends._base import Allocator, Backend, HostArray, Role, Tile, is_cupy
 from graphmgpu.backends._batched import Batched
 from graphmgpu.backends._engine import Engine, Room
-from graphmgpu.backends._host_scaling import divisible, factored
+from graphmgpu.backends._host_scaling import factored, substituted
 from graphmgpu.backends._int8._engine import NumpyInt8Engine
 from graphmgpu.backends._substitution import solve_by_halves
 from graphmgpu.program._dtypes import Arithmetic, DType, Scalar
@@ -95,9 +95,11 @@ class CpuStream:
     def trsm(self, a: Tile, x: Tile, lower: bool, unit: bool) -> None:
         blas_trsm = scipy.linalg.get_blas_funcs("trsm", dtype=x.dtype)
 
-        def leaf(triangle: Tile, rows: Tile) -> None:
-            t, b = (triangle, rows) if unit else divisible(triangle, rows)
-            rows[...] = blas_trsm(1, np.array(t, order="F"), b, lower=lower, diag=unit)
+        def solved(triangle: Tile, rows: Tile) -> Tile:
+            return blas_trsm(1, np.array(triangle, order="F"), rows, lower=lower, diag=unit)
+
+        def leaf(t: Tile, rows: Tile) -> None:
+            rows[...] = solved(t, rows) if unit else substituted(solved, t, rows, lower)
 
         solve_by_halves(self.gemm, leaf, _LEAF, a, x, lower)
 

@@ -20,10 +20,16 @@ def factored(getrf: Callable[[Any], tuple[Any, Any]], a: Any) -> tuple[Any, Any]
 
 
 @np.errstate(all="ignore")
-def divisible(a: Any, b: Any) -> tuple[Any, Any]:
-    """A triangular system with the same solution, and no subnormal on its diagonal."""
+def substituted(
+    solve: Callable[[Any, Any], Any], a: Any, b: Any, lower: bool, transposed: bool = False
+) -> Any:
+    """The result of `solve(a, b)`, which divides by the diagonal of a triangle T of `a`. It is
+    given no subnormal there, as inv(T) is D inv(T D).
+    """
     info = np.finfo(a.dtype)
-    if not (is_tiny := (abs(a.diagonal(0, -2, -1)) < info.tiny).any(axis=-1)).any():
-        return a, b
-    scales = np.where(is_tiny, 1 / info.eps, 1).astype(info.dtype)[..., None, None]
-    return a * scales, b * scales
+    if not (is_tiny := abs(a.diagonal(0, -2, -1)) < info.tiny).any():
+        return solve(a, b)
+    scales = np.where(is_tiny, 1 / info.eps, 1).astype(info.dtype)[..., None]
+    below = np.tri(a.shape[-1], dtype=bool)
+    a = np.where(below if lower else below.T, a * scales.swapaxes(-1, -2), a)
+    return solve(a, b * scales) if transposed else solve(a, b) * scales

@@ -99,15 +99,15 @@ def solve(
 
 def _in_range(a: Tile, b: Tile) -> tuple[Tile, Tile, Tile, Tile]:
     """Systems with the same solutions, the sizes of their matrices' entries, and the largest of
-    those. A system near an end of the dtype's range is scaled by a power of two, since BLAS cannot
-    divide by a subnormal pivot, and elimination makes entries grow.
+    those. A system near an end of the dtype's range is scaled by a power of two, since subnormal
+    factors have few digits, and elimination makes entries grow.
     """
     info, sizes = np.finfo(a.dtype), abs(a)
     largest = sizes.max(axis=(1, 2), keepdims=True)
     small, large = largest < float(info.tiny / info.eps**2), largest > float(info.max) / _GROWTH
-    if not (small | large).any():
-        return a, b, sizes, largest
     scales = np.where(small, float(info.eps) ** -3, np.where(large, 1 / _GROWTH, 1))
+    if not abs(scales - 1).max():  # CuPy would take seconds to compile `any`
+        return a, b, sizes, largest
     a, b = (x * scales.astype(info.dtype) for x in (a, b))
     return a, b, (sizes := abs(a)), sizes.max(axis=(1, 2), keepdims=True)
 

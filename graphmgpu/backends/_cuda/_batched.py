@@ -1,5 +1,6 @@
 """The batched routines of cuBLAS and cuSOLVER. Calls use the current stream."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import cupy
@@ -9,7 +10,7 @@ from cupy_backends.cuda.libs import cublas, cusolver
 
 from graphmgpu.backends._base import Tile
 from graphmgpu.backends._batched import Batched, Op, Outcome
-from graphmgpu.backends._cuda import _kernels
+from graphmgpu.backends._cuda import _kernels, _scaling
 from graphmgpu.backends._cuda._cublas import BlasHandle
 from graphmgpu.backends._cuda._cusolver import PREFIXES, SolverHandle
 
@@ -60,10 +61,11 @@ class CudaBatched(Batched):
         square[:, :rows, :columns] = a
         lu, places = _column_major(square, copy=False)
         pivots, statuses = cupy.empty((count, n), np.int32), cupy.empty(count, np.int32)
-        results = pivots.data.ptr, statuses.data.ptr
-        _routine(cublas, "getrf", a)(self._blas.handle, n, places.data.ptr, n, *results, count)
+        arrays = places.data.ptr, n, pivots.data.ptr, statuses.data.ptr
+        with _scaling.for_lu(lu, cupy.empty) as has_nan:
+            _routine(cublas, "getrf", a)(self._blas.handle, n, *arrays, count)
         # The search for pivots can drop a NaN, and leave numbers that look like an answer.
-        cupy.copyto(lu, np.nan, where=cupy.isnan(a).reshape(count, -1).any(axis=1)[:, None, None])
+        cupy.copyto(lu, np.nan, where=has_nan[:, None, None])
         return lu[:, :rows, :columns], (pivots[:, : min(rows, columns)] - 1).clip(0, rows - 1)
 
     def getrs(self, lu: Tile, pivots: Tile, b: Tile, op: Op) -> Tile:
@@ -71,7 +73,8 @@ class CudaBatched(Batched):
         (count, n, width), status = b.shape, np.zeros(1, np.int32)
         rows = (pivots + 1).astype(np.int32, order="C", copy=False)
         arrays = factors.data.ptr, n, rows.data.ptr, solutions.data.ptr, n, status.ctypes.data
-        _routine(cublas, "getrs", lu)(self._blas.handle, _OPS[op], n, width, *arrays, count)
+        with _scaling.for_substitution(lu, x, False, op != "N"):
+            _routine(cublas, "getrs", lu)(self._blas.handle, _OPS[op], n, width, *arrays, count)
         return x
 
     def potrf(self, a: Tile, lower: bool) -> tuple[Tile, Tile]:
@@ -80,7 +83,8 @@ class CudaBatched(Batched):
         (factor, places), (count, n, _) = _column_major(a, copy=True), a.shape
         statuses = cupy.empty(count, np.int32)
         arrays = places.data.ptr, n, statuses.data.ptr
-        _routine(cusolver, "potrf", a)(self._solver.ready(), _LOWER, n, *arrays, count)
+        with _scaling.for_cholesky(factor):
+            _routine(cusolver, "potrf", a)(self._solver.ready(), _LOWER, n, *arrays, count)
         return factor if lower else factor.swapaxes(1, 2), statuses
 
     def trsm(self, a: Tile, b: Tile, lower: bool, op: Op, unit: bool = False) -> Tile:
@@ -89,7 +93,8 @@ class CudaBatched(Batched):
         diagonal = cublas.CUBLAS_DIAG_UNIT if unit else cublas.CUBLAS_DIAG_NON_UNIT
         form = cublas.CUBLAS_SIDE_LEFT, _LOWER if lower else _UPPER, _OPS[op], diagonal
         arrays = one.ctypes.data, triangles.data.ptr, n, solutions.data.ptr, n
-        _routine(cublas, "trsm", a)(self._blas.handle, *form, n, width, *arrays, count)
+        with nullcontext() if unit else _scaling.for_substitution(a, x, lower, op != "N"):
+            _routine(cublas, "trsm", a)(self._blas.handle, *form, n, width, *arrays, count)
         return x
 
     def qr(self, a: Tile) -> tuple[Tile, Tile]:

@@ -15,14 +15,14 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from cupy_backends.cuda.libs import cublas, cusolver
 
 from graphmgpu.backends._base import Allocator, Tile
+from graphmgpu.backends._cuda import _scaling
 from graphmgpu.backends._cuda._cublas import DATA_TYPES
 
 PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _INT, _LONG = np.dtype(np.int32), np.dtype(np.int64)
 
-_find_nan = cupy.ElementwiseKernel("T a", "raw int32 found", "if (a != a) found[0] = 1", "find_nan")
 _spoil = cupy.ElementwiseKernel(
-    "raw int32 found, raw int32 status",
+    "raw bool found, raw int32 status",
     "T a",
     'if (found[0] || status[0] < 0) a = T(nan(""))',
     "spoil",
@@ -87,11 +87,10 @@ class SolverHandle:
         """The host does not wait for the status. A positive one is a zero on the diagonal, which
         callers look for, and a negative one spoils the factors as a NaN does.
         """
-        pivots, has_nan = empty((min(a.shape),), _LONG), empty((1,), _INT)
-        has_nan.fill(0)
-        _find_nan(a.T, has_nan)
+        pivots = empty((min(a.shape),), _LONG)
         problem = *map(c_int64, a.shape), *_matrix(a)
-        status = self._run("getrf", a, empty, *problem, results=(c_void_p(pivots.data.ptr),))
+        with _scaling.for_lu(a[None], empty) as has_nan:
+            status = self._run("getrf", a, empty, *problem, results=(c_void_p(pivots.data.ptr),))
         # Its search for pivots can drop a NaN, and leave numbers that look like an answer.
         _spoil(has_nan, status, a.T)
         return pivots

@@ -3,22 +3,25 @@
 from functools import cache
 from importlib.resources import files
 from math import ceil
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import cupy
 import numpy as np
 
-from graphmgpu.backends._base import Tile
+from graphmgpu.backends._base import Allocator, Tile
 from graphmgpu.program._dtypes import DType, Scalar
 from graphmgpu.program._steps import Mirroring
 
-# These repeat constants of substitute.cu, exact_gemm.cu, mirror.cu and small_solve.cu.
+# These repeat constants of substitute.cu, exact_gemm.cu, mirror.cu, small_solve.cu and
+# scale_columns.cu.
 SUBSTITUTE_ORDER = 256
 _SUBSTITUTE_COLUMNS = 32
 _SUBSTITUTE_THREADS = 256
 _EXACT_SIDE = 16
 _MIRROR_SIDE, _MIRROR_ROWS = 32, 8
 SMALL_ORDER = 32
+_SCALING_THREADS = 256
+Part = Literal["whole", "upper", "lower", "diagonal"]
 
 #: A large GPU runs half of these at a time.
 _ENOUGH_THREADS = 2**19
@@ -33,11 +36,11 @@ def c_type(dtype: DType) -> str:
 
 
 @cache
-def _kernel(name: str, dtype: DType, from_int8: bool = False) -> Any:
+def _kernel(name: str, dtype: DType, from_int8: bool = False, file: str = "") -> Any:
     if dtype.kind == "i":  # wrapping arithmetic is the same with and without a sign
         dtype = np.dtype(f"u{dtype.itemsize}")
     instance = f"{name}<{c_type(dtype)}{', signed char' * from_int8}>"
-    source = files(__package__).joinpath(f"{name}.cu").read_text(encoding="utf-8")
+    source = files(__package__).joinpath(f"{file or name}.cu").read_text(encoding="utf-8")
     module = cupy.RawModule(code=source, options=("--std=c++17",), name_expressions=[instance])
     return module.get_function(instance)
 
@@ -88,6 +91,29 @@ def column_squares(x: Tile) -> Tile:
     arguments = *_strided(x), sums, *map(np.int64, (rows, columns, parts))
     _kernel("column_squares", x.dtype)((ceil(sums.size / 256),), (256,), arguments)
     return sums
+
+
+def _over_columns(name: str, a: Tile, exponents: Tile, part: Part, last: Any) -> None:
+    """A thread takes fewer than 16 entries of a column, unless the whole block shares that."""
+    if not a.size:
+        return
+    count, rows, columns = a.shape
+    sharing = min(_SCALING_THREADS, 1 << (rows // 16).bit_length())
+    block = sharing, _SCALING_THREADS // sharing
+    sizes = np.int64(count), *map(np.int32, (rows, columns, get_args(Part).index(part)))
+    arguments = *_strided(a), exponents, *sizes, last
+    blocks = ceil(count * columns / block[1])
+    _kernel(name, a.dtype, file="scale_columns")((blocks,), block, arguments)
+
+
+def find_exponents(a: Tile, part: Part, empty: Allocator, has_nan: Tile | None = None) -> Tile:
+    exponents = empty((len(a), a.shape[2]), np.dtype(np.int32))
+    _over_columns("find_exponents", a, exponents, part, np.uintp(0) if has_nan is None else has_nan)
+    return exponents
+
+
+def scale_columns(a: Tile, exponents: Tile, part: Part, sign: int = 1) -> None:
+    _over_columns("scale_columns", a, exponents, part, np.int32(sign))
 
 
 def mirror(a: Tile, mirroring: Mirroring) -> None:

@@ -5,7 +5,13 @@
 #include <cupy/complex.cuh>
 
 constexpr int ORDER = 32;
+constexpr int GROWTH = 1024;
 constexpr unsigned WARP = 0xffffffffu;
+
+// The smallest normal number, the largest number, and the distance from 1 to the next.
+template <typename R> constexpr R TINY = R(sizeof(R) == 4 ? 0x1p-126 : 0x1p-1022);
+template <typename R> constexpr R MAX = R(sizeof(R) == 4 ? 0x1.fffffep127 : 0x1.fffffffffffffp1023);
+template <typename R> constexpr R EPS = R(sizeof(R) == 4 ? 0x1p-23 : 0x1p-52);
 
 template <typename R>
 struct Number {
@@ -13,6 +19,7 @@ struct Number {
   static __device__ R conjugate(R x) { return x; }
   static __device__ R modulus(R x) { return fabs(x); }
   static __device__ R weight(R x) { return fabs(x); }
+  static __device__ R quotient(R x, R y) { return x / y; }
   static __device__ R of_lane(R x, int lane) { return __shfl_sync(WARP, x, lane); }
 };
 
@@ -23,6 +30,11 @@ struct Number<complex<R>> {
   static __device__ T conjugate(T x) { return T(x.real(), -x.imag()); }
   static __device__ R modulus(T x) { return hypot(x.real(), x.imag()); }
   static __device__ R weight(T x) { return fabs(x.real()) + fabs(x.imag()); }  // as LAPACK's pivots
+  // The operator multiplies by the reciprocal of the weight, which a subnormal does not have.
+  static __device__ T quotient(T x, T y) {
+    if (weight(y) < TINY<R>) x = x * (1 / EPS<R>), y = y * (1 / EPS<R>);
+    return x / y;
+  }
   static __device__ T of_lane(T x, int lane) {
     return T(__shfl_sync(WARP, x.real(), lane), __shfl_sync(WARP, x.imag(), lane));
   }
@@ -47,12 +59,12 @@ __device__ T substituted(const T (*lu)[ORDER + 1], int n, int lane, T x) {
     return ADJOINT ? Number<T>::conjugate(lu[k][lane]) : lu[lane][k];
   };
   for (int k = 0; k < n; ++k) {
-    if (ADJOINT && lane == k) x = x / entry(k);
+    if (ADJOINT && lane == k) x = Number<T>::quotient(x, entry(k));
     const T known = Number<T>::of_lane(x, k);
     if (k < lane && lane < n) x = x - entry(k) * known;
   }
   for (int k = n - 1; k >= 0; --k) {
-    if (!ADJOINT && lane == k) x = x / entry(k);
+    if (!ADJOINT && lane == k) x = Number<T>::quotient(x, entry(k));
     const T known = Number<T>::of_lane(x, k);
     if (lane < k) x = x - entry(k) * known;
   }
@@ -88,9 +100,21 @@ __global__ void small_solve(const T* __restrict__ a, long long a_matrix, long lo
   // A NaN spoils the whole solution, and is no reason for an error.
   if (__any_sync(WARP, has_nan) && inside)
     for (int i = 0; i < n; ++i) lu[i][lane] = T(R(__int_as_float(0x7fc00000)));
+  // A system near an end of the range is scaled as by `_in_range` in kernels/_small_systems.py.
+  R matrix_largest = largest(column_largest), scale = 1;
+  if (matrix_largest < TINY<R> / (EPS<R> * EPS<R>)) scale = 1 / (EPS<R> * EPS<R> * EPS<R>);
+  if (matrix_largest > MAX<R> / GROWTH) scale = R(1) / GROWTH;
+  if (scale != 1) {
+    column_largest = 0;
+    for (int i = 0; inside && i < n; ++i) {
+      lu[i][lane] = lu[i][lane] * scale;
+      column_largest = fmax(column_largest, N::weight(lu[i][lane]));
+    }
+    matrix_largest = largest(column_largest);
+  }
   // The estimate's vectors have the root of the matrix's size, so that neither they nor their
   // solutions leave the range. The norm is divided by it.
-  const R root = sqrt(largest(column_largest)), per_root = 1 / root;
+  const R root = sqrt(matrix_largest), per_root = 1 / root;
   if (inside)
     for (int i = 0; i < n; ++i) column_sum += N::modulus(lu[i][lane]) * per_root;
   const R norm = largest(column_sum);
@@ -114,7 +138,7 @@ __global__ void small_solve(const T* __restrict__ a, long long a_matrix, long lo
     }
     __syncwarp();
     if (k < lane && inside) {
-      const T factor = lu[lane][k] / lu[k][k];
+      const T factor = N::quotient(lu[lane][k], lu[k][k]);
       lu[lane][k] = factor;
 #pragma unroll 4
       for (int j = k + 1; j < n; ++j) lu[lane][j] = lu[lane][j] - factor * lu[k][j];
@@ -123,12 +147,13 @@ __global__ void small_solve(const T* __restrict__ a, long long a_matrix, long lo
   }
 
   for (int j = 0; j < width; ++j) {
-    const T given = inside ? b[matrix * b_matrix + origin * b_row + j * b_column] : T(R(0));
+    T given = inside ? b[matrix * b_matrix + origin * b_row + j * b_column] : T(R(0));
+    if (scale != 1) given = given * scale;
     const T solution = substituted<false>(lu, n, lane, given);
     if (inside) x[(matrix * n + lane) * width + j] = solution;
   }
 
-  // One step of Hager's method, from the vector that `_rcond` in algorithms/_stacks.py takes.
+  // One step of Hager's method, from the vector that `_rcond` in kernels/_small_systems.py takes.
   const T y = substituted<false>(lu, n, lane, T(R(1 - origin % 2 * 2) * (1 + R(origin) / R(n)) * root));
   const R size = N::modulus(y);
   const T z = substituted<true>(lu, n, lane, size == 0 ? T(root) : y / size * root);

@@ -4,6 +4,7 @@
 // to its warps in turn. In each step one warp substitutes in its band, a column to a lane, and
 // publishes the result; all warps then subtract its product from their later bands. Nothing is
 // inverted but single diagonal entries, so the backward error is that of ordinary substitution.
+// If a diagonal entry's reciprocal is not a normal number, the block divides instead.
 //
 // Strides count elements and may be negative: an upper triangle is a lower one read backwards.
 // Entries above the diagonal are never read, and with `unit` the diagonal is not used.
@@ -59,7 +60,7 @@ __device__ __forceinline__ void multiply<double>(Band<double>& band, const Facto
 // known = -inv(triangle) * band, by one warp.
 template <typename T>
 __device__ __forceinline__ void solve_band(Band<T>& band, const T (*triangle)[BAND],
-                                           T (*known)[PITCH], int lane) {
+                                           T (*known)[PITCH], int lane, bool divides) {
 #pragma unroll
   for (int n = 0; n < COLUMNS / 8; ++n)
 #pragma unroll
@@ -68,6 +69,15 @@ __device__ __forceinline__ void solve_band(Band<T>& band, const T (*triangle)[BA
       band[n][e] = 0;  // tells the compiler that these registers are free
     }
   __syncwarp();
+  if (divides) {
+#pragma unroll 1
+    for (int j = 0; j < BAND; ++j) {
+      const T entry = known[j][lane] /= triangle[j][j];
+#pragma unroll 1
+      for (int i = j + 1; i < BAND; ++i) known[i][lane] += triangle[i][j] * entry;
+    }
+    return;
+  }
   T column[BAND];
 #pragma unroll
   for (int i = 0; i < BAND; ++i) column[i] = known[i][lane];
@@ -124,7 +134,12 @@ substitute(const T* __restrict__ a, long long a_row, long long a_col,
     for (int band = 0; band < BANDS; ++band) diagonal[band][high][low] = entries[band];
   }
   diagonal[high][low][low] = unit ? T(-1) : T(-1) / pivot;
-  __syncthreads();
+  constexpr T TINY = T(sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022);
+  const bool divides = __syncthreads_or(!unit && (fabs(pivot) < TINY || fabs(pivot) > 1 / TINY));
+  if (divides) {
+    diagonal[high][low][low] = -pivot;
+    __syncthreads();
+  }
 
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
@@ -149,7 +164,7 @@ substitute(const T* __restrict__ a, long long a_row, long long a_col,
       // Everything waits for the warp that substitutes, so it fetches only after the barrier.
       const bool substitutes = warp == step % WARPS;
       if (substitutes) {
-        solve_band<T>(bands[round], diagonal[step], published, lane);
+        solve_band<T>(bands[round], diagonal[step], published, lane, divides);
       } else {
 #pragma unroll
         for (int later = round; later < ROUNDS; ++later) fetch(later);

@@ -18,6 +18,8 @@ TOPIC = "graphmgpu-warnings"
 #: A task is given this by the process that calls its operation. That process gets the warning if
 #: nobody is waiting for a result that is made from the task's array.
 THIS_PROCESS = uuid.uuid4().hex
+#: On a cluster, a warning with this in its place reaches only those who wait for a result.
+UNKNOWN_PROCESS = ""
 
 _waiting: dict[object, tuple[Collection[str], dict[str, str]]] = {}
 

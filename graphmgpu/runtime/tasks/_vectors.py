@@ -8,9 +8,11 @@ import numpy as np
 from graphmgpu.backends import _host
 from graphmgpu.backends._base import HostArray, Tile
 from graphmgpu.program._steps import Form
+from graphmgpu.runtime.dask._warnings import UNKNOWN_PROCESS
 from graphmgpu.runtime.device._process import device
 from graphmgpu.runtime.device._queue import Queue
 from graphmgpu.runtime.tasks._copies import store_tile
+from graphmgpu.runtime.tasks._verdicts import warn_of_range
 from graphmgpu.runtime.tasks._views import LazyView
 
 
@@ -21,9 +23,22 @@ def diagonal_pieces(queue: Queue, block: LazyView) -> Iterator[tuple[int, HostAr
             yield max(top, left), queue.peek(piece.diagonal(top - left))
 
 
+@np.errstate(all="ignore")
+def _lack_inverse(entries: HostArray) -> bool:
+    """Whether a number's reciprocal overflows, or the sum by which complex division scales it."""
+    sums = abs(entries.real) + abs(entries.imag)
+    return bool(((np.isinf(sums) | np.isinf(1 / sums)) & np.isfinite(entries) & (sums > 0)).any())
+
+
 def zeros_in(queue: Queue, first_row: int, block: LazyView) -> Iterator[int]:
-    """Rows in which the diagonal is zero, among them the first."""
+    """Rows in which the diagonal is zero, among them the first.
+
+    A GPU also warns of entries that cuBLAS may be unable to divide by. Other tasks read the same
+    tile, so it cannot be scaled, as the matrices of a stack are.
+    """
     for start, entries in diagonal_pieces(queue, block):
+        if queue.backend.asynchronous and entries.dtype.char in "fdFD" and _lack_inverse(entries):
+            warn_of_range(UNKNOWN_PROCESS, entries.dtype)
         yield from (first_row + start + np.flatnonzero(entries == 0)[:1]).tolist()
 
 
