@@ -9,7 +9,7 @@ from graphmgpu.program.tiling._edges import Tiling, counts, widest
 
 #: Every tile may be begun early if the workers can keep this multiple of the result's size, which
 #: counts an input of that size too, unless the result is made in place.
-_ROOM_FOR_PARTIAL_SUMS, _ROOM_IN_PLACE = 2.3, 1.25
+_ROOM_FOR_PARTIAL_SUMS, _ROOM_IN_PLACE = 2.3, 1.1
 #: So many tiles, each smaller than this, are left to dask: their prefetches would make
 #: the graph several times as large, and take seconds.
 _MANY_TILES = 2048
