@@ -5,12 +5,13 @@ from math import prod
 from typing import Any
 
 from graphmgpu.kernels import _batches
+from graphmgpu.kernels._batches import RowType
 from graphmgpu.program._machine import Machine
 from graphmgpu.program._matrix import spans_of
 from graphmgpu.program._operand import Operand
 from graphmgpu.program._program import Program
 from graphmgpu.program._steps import Effort
-from graphmgpu.program.tiling._batches import RowType, for_batches
+from graphmgpu.program.tiling._batches import for_batches
 from graphmgpu.program.tiling._edges import Tiling
 
 _CAVEAT = "The time of map_batches's function is not known, and is left out."

@@ -7,7 +7,6 @@ from graphmgpu.program._matrix import spans_of
 from graphmgpu.program._operand import Operand
 from graphmgpu.program._program import Program
 from graphmgpu.program.tiling._dense import for_product
-from graphmgpu.program.tiling._triangles import covering
 
 
 def gemm(
@@ -52,7 +51,7 @@ def syrk(p: Program, a: Operand, conjugate: bool, lower: bool = False) -> None:
     A, R = p.input("a", a, tiling.inner, tiling.edges[1]), p.result(tiling)
     for at, i in enumerate(R.rows):
         for j in R.columns[at:]:
-            k = covering(tiling.inner, range(j.start if lower else 0, a.shape[0]))
+            k = A.covering(range(j.start if lower else 0, a.shape[0]), axis=0)
             T = p.tile(R[i, j])
             T.gemm(1, A[k, i].H if conjugate else A[k, i].T, A[k, j], upper=i == j)
             if i == j:

@@ -8,7 +8,7 @@ from graphmgpu.program._operand import Operand
 from graphmgpu.program._program import Program
 from graphmgpu.program._steps import URGENT, Value
 from graphmgpu.program.tiling._dense import for_product
-from graphmgpu.program.tiling._triangles import covering, for_inverse
+from graphmgpu.program.tiling._triangles import for_inverse
 
 
 def trtri(p: Program, t: Operand, lower: bool, unit: bool) -> None:
@@ -36,5 +36,5 @@ def trmm(p: Program, t: Operand, b: Operand, lower: bool) -> None:
     T = p.input("a", t, tiling.edges[0], tiling.inner, triangular=True)
     B, R = p.input("b", b, tiling.inner, tiling.edges[1]), p.result(tiling)
     for i, j in product(R.rows, R.columns):
-        k = covering(tiling.inner, range(i.stop) if lower else range(i.start, n))
+        k = T.covering(range(i.stop) if lower else range(i.start, n), axis=1)
         p.tile(R[i, j]).gemm(1, T[i, k], B[k, j])

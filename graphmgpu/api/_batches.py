@@ -9,9 +9,9 @@ from graphmgpu.algorithms._batches import batches
 from graphmgpu.api import _checks as check
 from graphmgpu.graph._array import Array, as_array
 from graphmgpu.graph._operand import operand
+from graphmgpu.kernels._batches import RowType
 from graphmgpu.plan._recording import run
 from graphmgpu.program._program import Options
-from graphmgpu.program.tiling._batches import RowType
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.tasks._frozen import frozen
 

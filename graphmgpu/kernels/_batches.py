@@ -9,11 +9,13 @@ import numpy as np
 from graphmgpu.backends._base import Event, Tile, is_cupy
 from graphmgpu.program._dtypes import DType
 from graphmgpu.program._steps import Form
-from graphmgpu.program.tiling._batches import RowType
 from graphmgpu.runtime.device._process import device
 from graphmgpu.runtime.tasks._declared import check_returned
 from graphmgpu.runtime.tasks._output import Output
 from graphmgpu.runtime.tasks._views import LazyView
+
+#: The shape of one row, and its dtype.
+RowType = tuple[tuple[int, ...], DType]
 
 
 def batches(

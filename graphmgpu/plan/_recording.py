@@ -14,11 +14,11 @@ import dask
 from graphmgpu.plan._data import InPlace
 from graphmgpu.plan._nodes import Branch, Declaration, Operation, inputs_of
 from graphmgpu.plan._sharing import shared, signature_of
+from graphmgpu.program._dtypes import working_itemsize
 from graphmgpu.program._limits import Size
 from graphmgpu.program._operand import Operand
 from graphmgpu.program._program import Options, Program, ResultsKnown
 from graphmgpu.program.passes._schedule import Schedule, schedule
-from graphmgpu.program.tiling._dense import working_itemsize
 from graphmgpu.program.tiling._edges import counts
 
 P = ParamSpec("P")

@@ -23,3 +23,9 @@ def accumulator_dtype(dtype: DType) -> DType:
 def is_supported(dtype: DType) -> bool:
     """Whether the devices compute in it."""
     return dtype.kind in "biufc" and dtype.char not in "gG"
+
+
+def working_itemsize(dtype: DType) -> int:
+    """The bytes for each entry of a tile that is being summed, with any rounded copy of it."""
+    wide = accumulator_dtype(dtype)
+    return wide.itemsize + (dtype.itemsize if wide != dtype else 0)

@@ -95,6 +95,11 @@ class TiledMatrix:
         first = bisect_right(cuts := self._cuts[axis], span.start)
         return range(first, bisect_left(cuts, span.stop) + 1 if span else first)
 
+    def covering(self, span: range, axis: int) -> range:
+        """The span of the fewest whole tiles that cover another."""
+        tiles = self.tiles_in(span, axis)
+        return range(self.edges[axis][tiles.start], self.edges[axis][tiles.stop])
+
     def index_of(self, block: Block) -> Index:
         """The tile in which a block begins."""
         return tuple(map(bisect_right, self._cuts, map(_START, block.spans)))

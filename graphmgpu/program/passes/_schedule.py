@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+from graphmgpu.program._dtypes import working_itemsize
 from graphmgpu.program._matrix import Label, TiledMatrix
 from graphmgpu.program._program import MatrixSteps, Program
 from graphmgpu.program._steps import URGENT, Builtin, Call, RequireNonzero, Value
@@ -13,7 +14,6 @@ from graphmgpu.program.passes._grouping import Grouping, TileTask
 from graphmgpu.program.passes._memory import MemoryBudget
 from graphmgpu.program.passes._owners import Line, Owners, read_by_neighbours
 from graphmgpu.program.passes._priorities import choose_strategy, ordered
-from graphmgpu.program.tiling._dense import working_itemsize
 
 
 class Schedule(NamedTuple):

@@ -6,7 +6,6 @@ from itertools import accumulate
 from math import ceil
 from typing import NamedTuple
 
-from graphmgpu.program._dtypes import DType
 from graphmgpu.program._limits import require_size
 from graphmgpu.program._machine import Machine, running_bytes
 from graphmgpu.program.tiling._edges import Edges, counts, follow, regular
@@ -17,10 +16,6 @@ _GPU_BATCH_BYTES = 2**30
 _CPU_BATCH_BYTES = 2**26
 #: Rows of less than this are not worth a task of their own.
 _SMALLEST_TASK_BYTES = 2**20
-
-
-#: The shape of one row, and its dtype.
-RowType = tuple[tuple[int, ...], DType]
 
 
 class Batching(NamedTuple):

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from graphmgpu.program._dtypes import DType, accumulator_dtype
+from graphmgpu.program._dtypes import working_itemsize
 from graphmgpu.program._limits import require_size
 from graphmgpu.program._machine import running_bytes
 from graphmgpu.program._operand import Operand
@@ -31,12 +31,6 @@ DOMINANT = 4
 _LEAST_WIDTH = 64
 #: The bus takes a little longer for so much than the host takes to arrange a task of a pass.
 _LONG_BAND_BYTES = 2**30
-
-
-def working_itemsize(dtype: DType) -> int:
-    """The bytes for each entry of a tile that is being summed, with any rounded copy of it."""
-    wide = accumulator_dtype(dtype)
-    return wide.itemsize + (dtype.itemsize if wide != dtype else 0)
 
 
 def for_product(options: Options, a: Operand, b: Operand, symmetric: bool = False) -> Tiling:

@@ -1,11 +1,10 @@
 """The tiles of triangular matrices whose zeros are skipped."""
 
-from bisect import bisect_left, bisect_right
 from math import ceil
 
 from graphmgpu.program._operand import Operand
 from graphmgpu.program._program import Options
-from graphmgpu.program.tiling._edges import Edges, Tiler, Tiling, even
+from graphmgpu.program.tiling._edges import Tiler, Tiling, even
 
 #: A diagonal tile takes the work of a full one, so a triangle is cut at least so many times, unless
 #: its tiles would then be too small to be worth a task.
@@ -19,8 +18,3 @@ def for_inverse(options: Options, t: Operand) -> Tiling:
     side = max(ceil(n / _CUTS), _LEAST_GPU_SIDE if machine.cuda else _LEAST_CPU_SIDE)
     rows = tiler.edges(n, n) if tiler.fixed else even(n, min(side, tiler.side))
     return tiler.tiling((rows, rows), rows, rows, (len(rows) - 1) ** 3 // 6)
-
-
-def covering(edges: Edges, span: range) -> range:
-    """The fewest whole tiles that cover a span."""
-    return range(edges[bisect_right(edges, span.start) - 1], edges[bisect_left(edges, span.stop)])
