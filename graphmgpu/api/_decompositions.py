@@ -7,7 +7,7 @@ import numpy as np
 
 from graphmgpu.api import _checks as check
 from graphmgpu.api._jobs import driven
-from graphmgpu.drivers import _qr, _svd
+from graphmgpu.drivers import _leading, _qr, _svd
 from graphmgpu.graph._array import Array
 
 
@@ -107,6 +107,6 @@ def svd(
         return driven(_svd.singular_values, tile, False, a)[0]
     if k and (len(a.shape) > 2 or k > min(a.shape)):
         raise ValueError(f"k={k} needs one matrix with no side below {k}; a has shape {a.shape}")
-    driver = partial(_svd.leading_svd, k=k, seed=seed) if k else _svd.svd
+    driver = partial(_leading.leading_svd, k=k, seed=seed) if k else _svd.svd
     result = SVDResult(*driven(driver, tile, False, a))
     return result if vectors else result.S

@@ -7,17 +7,13 @@ import numpy as np
 
 from graphmgpu.algorithms import _signs
 from graphmgpu.algorithms._copies import ResultType
-from graphmgpu.drivers._basics import bytes_to_decompose, corner, on_one_device, require_room
+from graphmgpu.drivers._basics import bytes_to_decompose, on_one_device, require_room
 from graphmgpu.drivers._matrix import Matrix, job, options, run, running
 from graphmgpu.drivers._qr import qr, r_factor
 from graphmgpu.drivers._tall import suits_one_device
-from graphmgpu.graph._operand import private
 from graphmgpu.kernels import _decompositions
 from graphmgpu.kernels._signs import FIELDS, overall_leaders, turn_columns, turn_rows
 from graphmgpu.program._machine import stored_bytes
-
-_POWER_STEPS = 4
-_FEWEST_EXTRA_COLUMNS = 10
 
 
 def svd(a: Matrix) -> list[Matrix]:
@@ -40,24 +36,6 @@ def singular_values(a: Matrix) -> Matrix:
     values = ResultType((*a.shape[:-2], min(a.shape[-2:])), np.finfo(options().dtype).dtype)
     require_room(a.shape)
     return on_one_device(_decompositions.singular_values, a, gives=[values])[0]
-
-
-def leading_svd(a: Matrix, *, k: int, seed: int) -> list[Matrix]:
-    """The k largest singular values and their vectors, by randomized subspace iteration (Halko,
-    Martinsson and Tropp, 2009).
-    """
-    shape = a.shape[1], min(k + max(k, _FEWEST_EXTRA_COLUMNS), *a.shape)
-    start = private(np.random.default_rng(seed).standard_normal(shape, np.float32), job().context)
-    q, _ = qr(a @ Matrix.of(start))
-    for _step in range(_POWER_STEPS):
-        z, _ = qr(a.H @ q)
-        q, _ = qr(a @ z)
-    u, s, vh = svd(q.H @ a)
-    return [
-        q @ corner(u, shape[1], k),
-        corner(s.as_columns(), k, 1, shown=(0,)),
-        corner(vh, k, shape[0]),
-    ]
 
 
 def _small_svd(a: Matrix) -> list[Matrix]:
