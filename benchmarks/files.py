@@ -71,6 +71,6 @@ def report(shrink: int, repeats: int) -> Iterator[str]:
     for label, time in {
         f"reading two files ({read:.1f} s), and writing one ({write:.1f} s)": read + write,
         "`gm.save(c, gm.matmul(gm.load(a), gm.load(b)))` on a running cluster": call,
-        "`graphmgpu matmul a.npy b.npy -o c.npy`, with the start of its cluster": command,
+        "`graphmgpu matmul a.npy b.npy -o c.npy`, from its start to its end": command,
     }.items():
         yield f"| {label} | {time:.1f} s | {time / (read + write):.2f}× |"  # noqa: RUF001

@@ -1,4 +1,4 @@
-"""What all job commands do: read, start the cluster, write, and sum up."""
+"""What all job commands do: read, compute, write, and sum up."""
 
 import logging
 import signal
@@ -18,9 +18,9 @@ import dask
 import dask.array as da
 import scipy.sparse
 
+from graphmgpu._cli._workers import workers_for
 from graphmgpu.api._files import for_cluster
 from graphmgpu.api._reports import profile
-from graphmgpu.cluster._cluster import Cluster
 from graphmgpu.cluster._reading import read as read_settings
 from graphmgpu.files._choices import Choices, Columns
 from graphmgpu.files._loading import Contents, read, split_name
@@ -99,9 +99,7 @@ def run(
         stack.enter_context(_one_line_on_failure())
         if files.arithmetic:
             stack.enter_context(dask.config.set({"graphmgpu.arithmetic": files.arithmetic}))
-        cluster = stack.enter_context(Cluster(source))  # type: ignore[arg-type]
-        if not source.settings.scheduler:  # a task's failure is reported here, and only here
-            cluster.client.run(logging.getLogger("distributed.worker").setLevel, logging.CRITICAL)
+        workers = stack.enter_context(workers_for(source, [a] if b is None else [a, b]))
         a, b = for_cluster(a, files.a), for_cluster(b, files.b) if files.b else None
         start = time.perf_counter()
         with ExitStack() as written:
@@ -113,7 +111,7 @@ def run(
             with stage("checking"):
                 accuracy = f"; {job.accuracy(solution())}" if job.accuracy else ""
             start += time.perf_counter() - paused
-        seconds, where = time.perf_counter() - start, str(cluster)
+        seconds, where = time.perf_counter() - start, str(workers)
     if seen and files.profile:
         (seen.plot if files.profile.lower().endswith(_PICTURES) else seen.save)(files.profile)
     result = next(iter(job.result.values())) if isinstance(job.result, Mapping) else job.result
