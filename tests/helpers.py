@@ -193,3 +193,17 @@ def short_logs():
 def operations_in(x):
     """The labels of our operations behind an array, after the passes."""
     return [node.label for node in plan_of(x).nodes if hasattr(node, "label")]
+
+
+def narrow_kernel(n, dtype):
+    """A Gaussian kernel, whose entries span hundreds of decades."""
+    squares = np.subtract.outer(*[np.linspace(0, 1, n)] * 2) ** 2
+    return np.exp((-800 + 40j if np.dtype(dtype).kind == "c" else -800) * squares).astype(dtype)
+
+
+def assert_normwise(c, a, b):
+    """The bound of `normwise`, and one unit for the final rounding, on some rows."""
+    a, c = a[::23], c[::23]
+    norms = np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=0))
+    error = abs(c - a.astype(np.clongdouble) @ b) / norms
+    assert error.max() <= (4 * len(b) ** 0.5 + 1) * np.finfo(c.dtype).eps / 2

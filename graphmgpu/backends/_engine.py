@@ -48,7 +48,7 @@ class Product(NamedTuple):
 
     @property
     def is_normwise(self) -> bool:
-        """A complex product never is, since norms would not keep a small part accurate."""
+        """Whether its step allows that. Norms would not keep a small complex part accurate."""
         return self.normwise and self.c.dtype.kind != "c"
 
     @property

@@ -95,7 +95,7 @@ class Settings(Section):
     """On each host. Default: one for each device, or 2 on the CPU."""
     memory: Memory = Memory()
     arithmetic: Annotated[Arithmetic, BeforeValidator(a.lower_case)] = "auto"
-    """native or emulated says how floats are multiplied; auto, the default, picks the faster."""
+    """How floats are multiplied: native, emulated, the faster (auto, the default), or normwise."""
     peer_access: a.AutoOrOff = True
     """auto, the default, or off to send tiles between GPUs through host memory."""
     protocol: Annotated[Literal["tcp", "tls", "ucx"], BeforeValidator(a.lower_case)] | None = None

@@ -109,11 +109,12 @@ class Costs:
         entries, moduli = task.staging.engine_bytes // converted, _emulation.usual_moduli(dtype)
         side = 1 << isqrt(entries // 8).bit_length()  # the engine halves blocks until they fit
         before, upper = self.emulation[EMULATED], isinstance(step, Gemm) and step.upper
+        weighs = task.arithmetic != "emulated"
         for count, m, n, k in _products(task, step):
             way = EMULATED
-            if task.arithmetic == "auto" and not speeds.emulation_pays(m, n, k, dtype, upper):
+            if weighs and not speeds.emulation_pays(m, n, k, dtype, upper):
                 way = SLOWER
-            elif task.arithmetic == "auto" and not speeds.emulation_pays(side, side, side, dtype):
+            elif weighs and not speeds.emulation_pays(side, side, side, dtype):
                 way = EMULATED if (m + n) * k <= entries else NO_ROOM
             self.emulation[way] += int(count * m * n * k * (8 if dtype.kind == "c" else 2))
             if way == EMULATED:

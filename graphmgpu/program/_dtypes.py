@@ -8,7 +8,8 @@ DType: TypeAlias = np.dtype[Any]
 Scalar: TypeAlias = Any  # a Python or NumPy number
 
 #: How floats are multiplied. Where workers are told different things, the last of these wins.
-Arithmetic: TypeAlias = Literal["emulated", "auto", "native"]
+#: From the boldest to the most cautious.
+Arithmetic: TypeAlias = Literal["emulated", "normwise", "auto", "native"]
 ARITHMETICS: tuple[Arithmetic, ...] = get_args(Arithmetic)
 
 BOOL = np.dtype(bool)

@@ -89,7 +89,7 @@ class Speeds(NamedTuple):
     def gain(self, dtype: DType, arithmetic: Arithmetic) -> float:
         """The rate that large products reach, as a multiple of the native one."""
         block = _LARGE_SIDE, _LARGE_SIDE, _LARGE_SIDE, dtype
-        if arithmetic == "native" or (arithmetic == "auto" and not self.emulation_pays(*block)):
+        if arithmetic == "native" or not (arithmetic == "emulated" or self.emulation_pays(*block)):
             return 1
         return self.native_seconds(*block) / self.emulated_seconds(*block, usual_moduli(dtype))
 

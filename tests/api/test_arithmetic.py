@@ -83,7 +83,7 @@ def test_the_setting_is_read_at_the_call(emulating):
     assert emulated_share(second) == 0
     with choosing(None):
         assert emulated_share(gm.matmul(a, b)) == 0  # native is faster
-    with choosing("int8"), pytest.raises(ValueError, match="auto, native or emulated; got 'int8'"):
+    with choosing("int8"), pytest.raises(ValueError, match="emulated or normwise; got 'int8'"):
         gm.matmul(a, b)
 
 

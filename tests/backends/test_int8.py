@@ -7,12 +7,14 @@ from itertools import combinations
 import dask
 import numpy as np
 import pytest
-from helpers import FLOATS, random, seeds
+from helpers import FLOATS, assert_normwise, narrow_kernel, random, seeds
 from hypothesis import given
 from hypothesis import strategies as st
 
 import graphmgpu as gm
-from graphmgpu.backends._int8._guard import moduli_needed, surveyed
+from graphmgpu.backends._engine import ProductOperand
+from graphmgpu.backends._int8._engine import _emulated, _Panel
+from graphmgpu.backends._int8._guard import Refusal, moduli_needed, surveyed
 from graphmgpu.backends._int8._residues import MODULI, joined, product_of_moduli, residues_of
 
 pytestmark = [pytest.mark.usefixtures("in_this_process"), pytest.mark.only_on_workers()]
@@ -219,3 +221,13 @@ def test_how_many_moduli_ordinary_data_takes(where, dtype, count):
     assert moduli_needed(a, b, np.dtype(dtype), normwise=False) <= count
     genotypes = surveyed(np.random.default_rng(0).integers(3, size=(32, 8192)).astype(dtype))
     assert moduli_needed(genotypes, genotypes, np.dtype(dtype), normwise=False) <= 3
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_normwise_bound_holds_for_a_kernel_that_the_other_refuses(dtype):
+    a = narrow_kernel(150, dtype)
+    panels = [_Panel(ProductOperand(a), x) for x in (a, a.T)]
+    with np.errstate(under="ignore"):
+        with pytest.raises(Refusal):
+            _emulated(*panels, normwise=False)
+        assert_normwise(_emulated(*panels, normwise=True), a, a)

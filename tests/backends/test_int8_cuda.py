@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from helpers import FLOATS, random
+from helpers import FLOATS, assert_normwise, narrow_kernel, random
 
 from graphmgpu.backends._engine import Product, ProductOperand, Room
 from graphmgpu.backends._int8._guard import NO_PROOF
@@ -91,6 +91,19 @@ def test_a_triangle_in_blocks_and_bands(cupy, run, order, normwise):
     flops = run(1, x[:, :600].T, x, 0, c, upper=True, normwise=normwise)
     assert flops == {EMULATED: (2 * 700 - 600) * 600 * 250}
     assert_close(np.triu(c.get()), np.triu(a[:, :600].T @ a), 25000)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_normwise_emulates_a_kernel_that_auto_refuses(cupy, run, dtype, monkeypatch):
+    from graphmgpu.backends._cuda._int8._engine import CudaInt8Engine, most_moduli
+
+    monkeypatch.setattr(CudaInt8Engine, "_pays", lambda *_: True)
+    monkeypatch.setattr(CudaInt8Engine, "_most_moduli", lambda *_: most_moduli(x.dtype))
+    x = cupy.asarray(a := narrow_kernel(700, dtype))
+    c = cupy.empty_like(x)
+    assert run(1, x, x, 0, c, "auto").keys() == {NO_PROOF}
+    assert run(1, x, x, 0, c, "normwise").keys() == {EMULATED}
+    assert_normwise(c.get(), a, a)
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -224,7 +224,7 @@ class CudaBackend(Backend):
 
     def engine_for(self, arithmetic: Arithmetic, dtype: DType, room: Room) -> Engine:
         if dtype.kind in "fc" and arithmetic != "native":
-            return CudaInt8Engine(self._workspace, room, always=arithmetic == "emulated")
+            return CudaInt8Engine(self._workspace, room, arithmetic)
         return CudaWholeEngine(room) if dtype.kind == "i" else self.engine
 
     def speeds(self, stream: Any, dtype: DType, room: Room) -> Speeds | None:

@@ -146,11 +146,12 @@ def moduli_needed(a: Survey, b: Survey, dtype: DType, normwise: bool) -> int:
     """The fewest moduli that keep every entry's error within 4 √k u times its yardstick.
 
     The real and the imaginary part of a complex product are each a sum of two real products, with
-    2 k terms together. Each is held to that bound too, with a yardstick of its own.
+    2 k terms together.
+    Unless the bound is `normwise`, each is held to it with a yardstick of its own.
     """
     info, k = np.finfo(dtype), a.sizes.magnitudes.shape[1]
     sums = [[(a.sizes, b.sizes)]]
-    if a.parts:
+    if a.parts and not normwise:
         sums += [[*zip(a.parts, parts, strict=True)] for parts in (b.parts, b.parts[::-1])]
     allowed = [
         tolerance(len(pairs) * k, dtype) * sum(x.yardstick(y, normwise) for x, y in pairs)

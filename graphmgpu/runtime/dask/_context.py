@@ -61,7 +61,7 @@ class Context:
         chosen = dask.config.get("graphmgpu.arithmetic", None) or machine.arithmetic
         if chosen not in ARITHMETICS:
             raise ValueError(
-                "dask's setting graphmgpu.arithmetic must be auto, native or emulated; "
+                "dask's setting graphmgpu.arithmetic must be auto, native, emulated or normwise; "
                 f"got {chosen!r}"
             )
         precision = _speed.PRECISIONS[dtype.char not in "efF"]

@@ -179,7 +179,8 @@ class BlockProduct:
         pinned = self._workspace.pinned
         tolerances = (_guard.tolerance(k, self._c.dtype) for k in (self._depth, 2 * self._depth))
         limits = self._depth, *tolerances, most
-        prove = _kernels.guard("prove<2>" if self._c.dtype.kind == "c" else "prove<1>")
+        by_parts = self._c.dtype.kind == "c" and not self._normwise
+        prove = _kernels.guard("prove<2>" if by_parts else "prove<1>")
         for top, left, a, b in self._bands(Converted.magnitudes):
             if not self._normwise:
                 self._multiply_magnitudes(a, b)

@@ -24,7 +24,7 @@ from graphmgpu.backends._cuda._int8._block import (
 from graphmgpu.backends._engine import Engine, Product, ProductOperand, Room
 from graphmgpu.backends._int8._guard import Refusal
 from graphmgpu.backends._substitution import solve_by_halves
-from graphmgpu.program._dtypes import DType, Scalar
+from graphmgpu.program._dtypes import Arithmetic, DType, Scalar
 from graphmgpu.program._emulation import (
     EMULATED,
     NO_ROOM,
@@ -109,9 +109,9 @@ def _blocks(product: Product, largest: Extents) -> Iterator[Product]:
 
 
 class CudaInt8Engine(Engine):
-    def __init__(self, shared: SharedWorkspace, room: Room, always: bool) -> None:
-        """With `always`, it emulates even where that is slower."""
-        self._shared, self._room, self._always = shared, room, always
+    def __init__(self, shared: SharedWorkspace, room: Room, arithmetic: Arithmetic) -> None:
+        self._shared, self._room = shared, room
+        self._always, self._normwise = arithmetic == "emulated", arithmetic == "normwise"
 
     def multiply(self, stream: Any, product: Product) -> Counter[str]:
         a, c, flops = product.a.array, product.c, Counter[str]()
@@ -163,7 +163,7 @@ class CudaInt8Engine(Engine):
 
     def _block(self, stream: Any, workspace: Workspace, product: Product) -> str:
         """Returns `EMULATED`, or the reason against it."""
-        (alpha, a, b, beta, c, upper, _), normwise = product, product.is_normwise
+        (alpha, a, b, beta, c, upper, _), normwise = product, self._normwise or product.is_normwise
         spacing = 1 if self._always else guard_spacing(len(b.array))
         kind = c.dtype, normwise, spacing
         operands = (

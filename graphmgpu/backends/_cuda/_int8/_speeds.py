@@ -118,7 +118,7 @@ def _block_seconds(room: Room, stream: Any, side: int, real: DType) -> float | N
     from graphmgpu.backends._cuda._int8._engine import CudaInt8Engine, SharedWorkspace
 
     kept: list[object] = []
-    engine = CudaInt8Engine(SharedWorkspace(), room._replace(keep=kept.append), always=True)
+    engine = CudaInt8Engine(SharedWorkspace(), room._replace(keep=kept.append), "emulated")
     try:
         a, b, c = (room.empty((side, side), real) for _ in range(3))
     except MemoryError:
