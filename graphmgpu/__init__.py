@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from graphmgpu.api._batches import map_batches
     from graphmgpu.api._contractions import einsum, tensordot
     from graphmgpu.api._data import host_empty, to_device, to_numpy
-    from graphmgpu.api._decompositions import qr, svd
+    from graphmgpu.api._decompositions import polar, qr, svd, svdvals
     from graphmgpu.api._determinants import det, slogdet
+    from graphmgpu.api._eigenvalues import eigh, eigvalsh
     from graphmgpu.api._factorizations import cho_factor, cho_solve, cholesky, lu_factor, lu_solve
     from graphmgpu.api._files import load, save
     from graphmgpu.api._least_squares import lstsq
@@ -49,6 +50,8 @@ __all__ = [
     "cho_solve",
     "cholesky",
     "det",
+    "eigh",
+    "eigvalsh",
     "einsum",
     "explain",
     "from_function",
@@ -61,6 +64,7 @@ __all__ = [
     "lu_solve",
     "map_batches",
     "matmul",
+    "polar",
     "preconditioner",
     "profile",
     "qr",
@@ -69,6 +73,7 @@ __all__ = [
     "solve",
     "solve_triangular",
     "svd",
+    "svdvals",
     "tensordot",
     "to_device",
     "to_numpy",
@@ -84,8 +89,9 @@ _MODULES = {
     "graphmgpu.api._batches": "map_batches",
     "graphmgpu.api._contractions": "einsum tensordot",
     "graphmgpu.api._data": "host_empty to_device to_numpy",
-    "graphmgpu.api._decompositions": "qr svd",
+    "graphmgpu.api._decompositions": "polar qr svd svdvals",
     "graphmgpu.api._determinants": "det slogdet",
+    "graphmgpu.api._eigenvalues": "eigh eigvalsh",
     "graphmgpu.api._factorizations": "cho_factor cho_solve cholesky lu_factor lu_solve",
     "graphmgpu.api._files": "load save",
     "graphmgpu.api._least_squares": "lstsq",

@@ -182,6 +182,12 @@ def arithmetic(request):
         yield request.param
 
 
+@pytest.fixture
+def little_room(monkeypatch):
+    """Drivers act as if one worker could decompose only 32 by 32 doubles."""
+    monkeypatch.setattr("graphmgpu.drivers._basics.stored_bytes", lambda _: 6 * 8 * 32**2)
+
+
 SPIN = """
 extern "C" __global__ void spin(long long cycles) {
   for (const long long start = clock64(); clock64() - start < cycles;) __nanosleep(500);

@@ -77,6 +77,8 @@ OPERATIONS = {
     "slogdet": (lambda a: gm.slogdet(a, assume_a="her")[1], lambda a: np.linalg.slogdet(a)[1]),
     "qr": (lambda a: abs(gm.qr(a, "r")), lambda a: abs(np.linalg.qr(a, "r"))),
     "svd": (lambda a: gm.svd(a).S, lambda a: np.linalg.svd(a).S),
+    "polar": (lambda a: gm.polar(a)[1], lambda a: a),
+    "eigh": (lambda a: gm.eigh(a)[0], np.linalg.eigvalsh),
     "lstsq": (lambda a: gm.lstsq(a, _ones(a))[0], lambda a: np.linalg.solve(a, _ones(a))),
     "backward_error": (lambda a: gm.backward_error(a, _ones(a), _ones(a)), _error),
     "sparse matmul": (lambda b: gm.matmul(_band(b), b), lambda b: _band(b) @ b),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -43,13 +44,46 @@ def download(p: Program, x: Operand) -> None:
 def part(
     p: Program, x: Operand, rows: range, columns: range, shown: Sequence[int] = (0, 1)
 ) -> None:
-    """The first rows and columns of X. Axes that are not `shown` have length 1."""
+    """Some rows and columns of X. Axes that are not `shown` have length 1."""
     shape = tuple(len((rows, columns)[axis]) for axis in x.shown)
-    tiling = for_distribution(p.options, replace(x, stored_shape=shape, stored_chunks=None))
+    own = replace(x, stored_shape=shape, stored_chunks=None, dtype=p.options.dtype)
+    tiling = for_distribution(p.options, own)
     X = p.input("x", x, *for_rows(p.options, x, range(x.shape[0])).edges)
     R = p.result(tiling, shown)
     for i, j in product(R.rows, R.columns):
-        p.tile(R[i, j]).start(X[i, j])
+        p.tile(R[i, j]).start(X[rows[i.start : i.stop], columns[j.start : j.stop]])
+
+
+def _usual_tiling(p: Program, shape: Shape) -> Tiling:
+    return for_distribution(p.options, Operand(None, shape, p.options.dtype, False, (0, 1)))
+
+
+def side_by_side(p: Program, *parts: Operand) -> None:
+    """The columns of several matrices as one."""
+    edges = edges_of(tuple(x.shape[1] for x in parts))
+    tiling = _usual_tiling(p, (parts[0].shape[0], edges[-1]))
+    inputs = [
+        p.input(f"x{at}", x, *for_rows(p.options, x, range(x.shape[0])).edges)
+        for at, x in enumerate(parts)
+    ]
+    R = p.result(tiling)
+    for i, j in product(R.rows, R.columns):
+        blocks = [
+            X[i, range(max(j.start, own.start) - own.start, min(j.stop, own.stop) - own.start)]
+            for X, own in zip(inputs, spans_of(edges), strict=True)
+            if max(j.start, own.start) < min(j.stop, own.stop)
+        ]
+        owner = p.usual_owner(R[i, j])
+        p.call(R[i, j], _copies.side_by_side, *blocks, owner=owner, effort=Effort())
+
+
+def from_indices(p: Program, function: Callable[..., Any], shape: Shape) -> None:
+    """A matrix whose entries are a function of their row and column numbers."""
+    R = p.result(_usual_tiling(p, shape))
+    for i, j in product(R.rows, R.columns):
+        size = len(i) * len(j) * p.options.dtype.itemsize
+        effort = Effort(touched=size, scratch=size)
+        p.call(R[i, j], _copies.from_indices, function, i.start, j.start, effort=effort)
 
 
 def mirrored(p: Program, a: Operand, lower: bool, mirroring: Mirroring) -> None:
@@ -89,14 +123,26 @@ class ResultType(NamedTuple):
 
 
 def on_one_device(
-    p: Program, function: Callable[..., Any], *arrays: Operand, gives: tuple[ResultType, ...]
+    p: Program,
+    function: Callable[..., Any],
+    *arrays: Operand,
+    gives: tuple[ResultType, ...],
+    effort: Effort | None = None,
+    owner: int | None = None,
 ) -> None:
-    """A function of the device's stream and of copies of the arrays, in the dtype of the widest."""
+    """A function of the device's stream and of copies of the arrays, in the dtype of the widest.
+    If its `effort` is known, the device counts those flops and makes room for that scratch.
+    """
     blocks = [p.input(f"x{at}", x).whole for at, x in enumerate(arrays)]
     dtype = np.result_type(p.options.dtype, *(x.dtype for x in arrays if x.shape))
-    effort = Effort(scratch=3 * sum(prod(x.shape) for x in arrays) * dtype.itemsize, caveat=_CAVEAT)
+    size = sum(prod(x.shape) for x in arrays) * dtype.itemsize
+    kernel = partial(on_copies, effort=effort)
+    if effort:
+        effort = effort._replace(scratch=effort.scratch + size)
+    else:
+        effort = Effort(scratch=3 * size, caveat=_CAVEAT)
     results = [
         p.result(Tiling(tuple((0, n) for n in x.shape)), dtype=x.dtype, on_device=x.on_device).whole
         for x in gives
     ]
-    p.call(results, on_copies, function, dtype, *blocks, effort=effort)
+    p.call(results, kernel, function, dtype, *blocks, effort=effort, owner=owner)

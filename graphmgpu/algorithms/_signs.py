@@ -31,14 +31,15 @@ def leaders_of_tiles(p: Program, epsilon: float, vh: Operand) -> None:
 def turned(
     p: Program, turn: Callable[..., None], epsilon: float, x: Operand, found: Operand
 ) -> None:
-    """Vh after `turn_rows`, or U after `turn_columns`."""
+    """Vh after `turn_rows`, U after `turn_columns`, or eigenvectors after `turn_vectors`."""
     edges = tuple(edges_of(chunks or ()) for chunks in x.chunks)
     X, R = p.input("x", x, *edges), p.result(Tiling(edges))
     F = p.input("leaders", found, (0, found.shape[0]), (0, FIELDS))
     for i, j in product(R.rows, R.columns):
-        own = F[i if turn is turn_rows else j, range(FIELDS)]
+        vectors, entries = (i, j) if turn is turn_rows else (j, i)
+        change = partial(turn, epsilon, entries.start), F[vectors, range(FIELDS)]
         effort = Effort() if p.options.on_device else None
-        p.call(R[i, j], altered, X[i, j], partial(turn, epsilon, j.start), own, effort=effort)
+        p.call(R[i, j], altered, X[i, j], *change, effort=effort)
 
 
 def as_r_factor(p: Program, product_of_q: Operand) -> None:

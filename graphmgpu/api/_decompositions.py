@@ -1,14 +1,25 @@
-"""QR and the singular value decomposition."""
+"""QR, the singular value decomposition and the polar decomposition."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from graphmgpu.algorithms._copies import ResultType
+from graphmgpu.algorithms._stacks import StackJob
 from graphmgpu.api import _checks as check
-from graphmgpu.api._jobs import driven
-from graphmgpu.drivers import _leading, _qr, _svd
+from graphmgpu.api._jobs import DriverFunction, driven
+from graphmgpu.api._stacks import Stackable
+from graphmgpu.backends._batched import Outcome
+from graphmgpu.drivers import _leading, _polar, _qr, _svd
 from graphmgpu.graph._array import Array
+from graphmgpu.kernels import _decompositions
+from graphmgpu.program._dtypes import DType
+from graphmgpu.program._steps import Shape
+
+#: A decomposition in a stack is predicted to take so many flops times m n min(m, n).
+_ROUGH_FLOPS = 10
 
 
 class QRResult(NamedTuple):
@@ -22,28 +33,34 @@ class SVDResult(NamedTuple):
     Vh: Array
 
 
-def qr(a: Any, mode: Literal["reduced", "r"] = "reduced", *, tile: int | None = None) -> Any:
+def qr(
+    a: Any,
+    mode: Literal["reduced", "economic", "complete", "r"] = "reduced",
+    *,
+    tile: int | None = None,
+) -> Any:
     """``a = Q @ R`` with orthonormal columns in Q and an upper triangular R, as `numpy.linalg.qr`.
 
     Parameters
     ----------
     a : array_like
-        A matrix of any shape, condition and rank, or a stack of them that one worker can hold.
-    mode : {"reduced", "r"}
-        With "r" only R is computed, and the Q of a tall matrix is never stored.
+        A matrix of any size, shape, condition and rank, or a stack of them.
+    mode : {"reduced", "economic", "complete", "r"}
+        "economic" is SciPy's name for "reduced". With "complete", Q is square. With "r" only R is
+        computed, and the Q of a tall matrix is never stored.
     tile : int, optional
         As in `matmul`.
 
     Returns
     -------
     Q, R : Array
-        Lazy, of shapes (m, k) and (k, n) where k is the lesser of m and n. Compute them together.
-        R has no negative entry on its diagonal, so the signs may differ from NumPy's.
+        Of shapes (m, k) and (k, n), where k is the lesser of m and n, or m for "complete". R has no
+        negative entry on its diagonal, so the signs may differ from NumPy's. They are lazy, so
+        compute them together. But if k is too large for one worker, they are computed at the call
+        and kept.
 
     Raises
     ------
-    MemoryError
-        At the call, if the shorter side is too long for one worker.
     numpy.linalg.LinAlgError
         When the result is computed, if `a` has an infinity or a NaN.
 
@@ -54,20 +71,72 @@ def qr(a: Any, mode: Literal["reduced", "r"] = "reduced", *, tile: int | None = 
     array([[5., 5.],
            [0., 2.]])
     """
-    a, only_r = check.matrices(a, "a"), check.choice(mode, "mode", {"reduced": False, "r": True})
-    results = driven(_qr.r_factor if only_r else _qr.qr, check.tile(tile), False, a)
-    return results[0] if only_r else QRResult(*results)
+    a, tile = check.matrices(a, "a"), check.tile(tile)
+    check.choice(mode, "mode", dict.fromkeys(["reduced", "economic", "complete", "r"]))
+    *stack, m, n = a.shape
+    shapes = (m, min(m, n)), (min(m, n), n)
+    if mode == "r":
+        return _of_each(a, tile, _qr.r_factor, _decompositions.r_factor, shapes[1])[0]
+    q, r = _of_each(a, tile, _qr.qr, _decompositions.qr, *shapes)
+    if mode != "complete" or m <= n:
+        return QRResult(q, r)
+    below = np.zeros_like(r, shape=(*stack, m - n, n))
+    return QRResult(_joined(q, _complement(q, tile), axis=-1), _joined(r, below, axis=-2))
+
+
+def _of_each(
+    a: Any,
+    tile: int | None,
+    driver: DriverFunction,
+    kernel: Callable[..., Outcome],
+    *gives: Shape | ResultType,
+    working: DType | None = None,
+    finite: bool = False,
+) -> Sequence[Array]:
+    """The driver takes one matrix, and the kernel many small ones, in the `working` dtype."""
+    dtype, (m, n) = check.solve_dtype(a.dtype), a.shape[-2:]
+    results = (x if isinstance(x, ResultType) else ResultType(x, dtype) for x in gives)
+    job = StackJob(kernel, (*results,), _ROUGH_FLOPS * m * n * min(m, n))
+    single = partial(driven, driver, tile, finite)
+    return Stackable("decompose", single, job, order=min)(tile, finite, working or dtype, a)
+
+
+def _joined(*parts: Any, axis: int) -> Any:
+    return np.concatenate(parts, axis)
+
+
+def _complement(q: Array, tile: int | None) -> Any:
+    """Orthonormal columns that complete those of a tall `q` to a basis. The QR of a square matrix
+    has them, whatever its rank.
+    """
+    *stack, m, n = q.shape
+    zeros = np.zeros_like(q, shape=(*stack, m, m - n))
+    return qr(_joined(q, zeros, axis=-1), tile=tile).Q[..., n:]
+
+
+def _with_signs(rows: Any) -> Any:
+    """In each row, the entry of largest size becomes real and positive."""
+    largest = abs(rows).argmax(-1, keepdims=True) == np.arange(rows.shape[-1])
+    return rows * np.sign(np.where(largest, rows, 0).sum(-1, keepdims=True)).conj()
 
 
 def svd(
-    a: Any, *, k: int | None = None, compute_uv: bool = True, seed: int = 0, tile: int | None = None
+    a: Any,
+    full_matrices: bool = False,
+    compute_uv: bool = True,
+    *,
+    k: int | None = None,
+    seed: int = 0,
+    tile: int | None = None,
 ) -> Any:
-    """``a = (U * S) @ Vh``, as `numpy.linalg.svd` with ``full_matrices=False``.
+    """``a = (U * S) @ Vh``, as `numpy.linalg.svd`, but for the default of `full_matrices`.
 
     Parameters
     ----------
     a : array_like
         As in `qr`.
+    full_matrices : bool
+        Make U and Vh square.
     k : int, optional
         Approximate only the `k` largest singular values and their vectors, by a randomized method.
         It reads `a` ten times, and takes a matrix of any size, but no stack.
@@ -81,12 +150,13 @@ def svd(
     Returns
     -------
     U, S, Vh : Array
-        Lazy, with S in descending order. Compute them together. In each row of Vh, the entry of
-        largest size is real and positive.
+        S is in descending order. In each row of Vh, the entry of largest size is real and positive.
+        They are lazy, so compute them together. But they are computed at the call and kept if the
+        shorter side is too long for one worker, or is 2000 or more on a GPU.
 
     Raises
     ------
-    MemoryError, numpy.linalg.LinAlgError
+    numpy.linalg.LinAlgError
         As in `qr`.
 
     Examples
@@ -103,10 +173,73 @@ def svd(
     vectors = check.flag(compute_uv, "compute_uv")
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"seed must be an integer that is not negative; got {seed!r}")
-    if k is None and not vectors:
-        return driven(_svd.singular_values, tile, False, a)[0]
-    if k and (len(a.shape) > 2 or k > min(a.shape)):
+    full = check.flag(full_matrices, "full_matrices")
+    if k is None:
+        return _whole_svd(a, full, tile) if vectors else svdvals(a, tile=tile)
+    if full:
+        raise ValueError("k gives only some singular vectors; leave out k or full_matrices")
+    if len(a.shape) > 2 or k > min(a.shape):
         raise ValueError(f"k={k} needs one matrix with no side below {k}; a has shape {a.shape}")
-    driver = partial(_leading.leading_svd, k=k, seed=seed) if k else _svd.svd
-    result = SVDResult(*driven(driver, tile, False, a))
+    result = SVDResult(*driven(partial(_leading.leading_svd, k=k, seed=seed), tile, False, a))
     return result if vectors else result.S
+
+
+def _whole_svd(a: Any, full: bool, tile: int | None) -> SVDResult:
+    (m, n), dtype = a.shape[-2:], check.solve_dtype(a.dtype)
+    k, info = min(m, n), np.finfo(dtype)
+    kernel, values = partial(_decompositions.svd, float(info.eps)), ResultType((k,), info.dtype)
+    wide = np.result_type(dtype, float)
+    u, s, vh = _of_each(a, tile, _svd.svd, kernel, (m, k), values, (k, n), working=wide)
+    if full and m > n:
+        u = _joined(u, _complement(u, tile), axis=-1)
+    elif full and m < n:
+        vh = _joined(vh, _with_signs(_complement(vh.mT, tile).mT), axis=-2)
+    return SVDResult(u, s, vh)
+
+
+def svdvals(
+    a: Any, overwrite_a: bool = False, check_finite: bool = False, *, tile: int | None = None
+) -> Array:
+    """The singular values in descending order, as `scipy.linalg.svdvals`.
+
+    They are the S of `svd`. `overwrite_a` and `check_finite` are as in `cholesky`.
+
+    Examples
+    --------
+    >>> np.asarray(gm.svdvals([[0.0, 1.0], [-2.0, 0.0]]))
+    array([2., 1.])
+    """
+    a, (tile, finite) = check.matrices(a, "a"), check.options(tile, check_finite)
+    values = ResultType((min(a.shape[-2:]),), np.finfo(check.solve_dtype(a.dtype)).dtype)
+    kernel = _decompositions.singular_values
+    return _of_each(a, tile, _svd.singular_values, kernel, values, finite=finite)[0]
+
+
+def polar(a: Any, side: Literal["right", "left"] = "right", *, tile: int | None = None) -> Any:
+    """``a = U @ H`` with a positive semidefinite H, as `scipy.linalg.polar`.
+
+    Parameters
+    ----------
+    a : array_like
+        A matrix of any size, shape and rank, or a stack of them.
+    side : {"right", "left"}
+        With "left", ``a = H @ U``.
+    tile : int, optional
+        As in `matmul`.
+
+    Returns
+    -------
+    U, H : Array
+        U has orthonormal columns, or rows if it is wide. They are lazy, but where `svd` computes
+        at the call, the iteration for U runs at the call too.
+
+    Examples
+    --------
+    >>> u, h = gm.wait(*gm.polar([[0.0, -2.0], [3.0, 0.0]]))
+    >>> np.asarray(h).diagonal().round(6)
+    array([3., 2.])
+    """
+    a, tile = check.matrices(a, "a"), check.tile(tile)
+    left, (m, n) = check.choice(side, "side", {"right": False, "left": True}), a.shape[-2:]
+    driver, kernel = partial(_polar.polar, left=left), partial(_decompositions.polar, left)
+    return (*_of_each(a, tile, driver, kernel, (m, n), (m, m) if left else (n, n)),)

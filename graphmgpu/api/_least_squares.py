@@ -17,7 +17,12 @@ _EPSILON = float(np.finfo(np.float64).eps)
 
 
 def lstsq(
-    a: Any, b: Any, rcond: float | None = None, *, tile: int | None = None
+    a: Any,
+    b: Any,
+    rcond: float | None = None,
+    *,
+    cond: float | None = None,
+    tile: int | None = None,
 ) -> tuple[Array, Array, Array, Array]:
     """The `x` that makes ``‖a @ x - b‖`` least, as `numpy.linalg.lstsq`.
 
@@ -26,12 +31,14 @@ def lstsq(
     Parameters
     ----------
     a : array_like
-        A matrix of any shape, condition and rank.
+        A matrix of any size, shape, condition and rank.
     b : array_like
         A vector or a matrix, with as many rows.
     rcond : float, optional
         Singular values up to this part of the largest count as zero. The default is float64's
         epsilon times the longer side of `a`.
+    cond : float, optional
+        SciPy's name for `rcond`.
     tile : int, optional
         As in `matmul`.
 
@@ -41,10 +48,11 @@ def lstsq(
         All are lazy, and only those that you compute cost anything. `residuals` has the squared
         norm of each column of ``a @ x - b``, but is empty unless `a` is tall and of full rank.
         So its length may be unknown until it is computed. `s` has the singular values of `a`.
+        If the shorter side is too long for one worker, the SVD of `a` is computed at the call.
 
     Raises
     ------
-    MemoryError, numpy.linalg.LinAlgError
+    numpy.linalg.LinAlgError
         As in `qr`.
 
     Examples
@@ -59,7 +67,10 @@ def lstsq(
             f"Incompatible dimensions {a.shape} and {b.shape}: pass a matrix, "
             "and a vector or a matrix with as many rows"
         )
-    driver = partial(_least_squares.lstsq, rcond=_cutoff(rcond, max(a.shape)))
+    if rcond is not None and cond is not None:
+        raise ValueError("cond is another name for rcond; pass only one of them")
+    cutoff = _cutoff(cond if rcond is None else rcond, max(a.shape))
+    driver = partial(_least_squares.lstsq, rcond=cutoff)
     x, rank, s, *errors = driven(driver, check.tile(tile), False, a, b)
     real = np.finfo(dtype := check.solve_dtype(a.dtype, b.dtype)).dtype
     if errors:

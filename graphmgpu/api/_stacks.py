@@ -38,6 +38,8 @@ class Stackable(NamedTuple):
     single: Callable[..., Sequence[Array]]
     #: For many small matrices at once.
     batched: StackJob
+    #: From the sides of the first matrix, the order by which it counts as small.
+    order: Callable[[Sequence[int]], int] = max
 
     def __call__(
         self, tile: int | None, finite: bool, dtype: DType, *arrays: Any
@@ -47,7 +49,7 @@ class Stackable(NamedTuple):
         context = context_of(current_client())
         machine, cores = context.machine_for(dtype), [x.shape[-2:] for x in arrays]
         entries = self.batched.entries + sum(map(prod, cores))
-        small = is_batched(machine, tile, max(cores[0]), entries, dtype.itemsize)
+        small = is_batched(machine, tile, self.order(cores[0]), entries, dtype.itemsize)
         if 0 not in stack and 0 in cores[0]:  # all results are alike, and LAPACK would refuse
             first = self.single(*(_matrix(sliceable(x), (0,) * len(stack)) for x in arrays))
             return [kept(da.broadcast_to(value_of(x), stack + x.shape)) for x in first]

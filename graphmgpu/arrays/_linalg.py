@@ -8,7 +8,6 @@ import numpy as np
 from graphmgpu.api import _checks as check
 from graphmgpu.api import _decompositions, _determinants, _factorizations, _least_squares, _systems
 from graphmgpu.arrays._products import powered
-from graphmgpu.arrays._searching import positions
 from graphmgpu.arrays._tiles import NotLazy, lazy
 from graphmgpu.graph._array import Array
 
@@ -70,12 +69,7 @@ def qr(a: Any, mode: Any = "reduced") -> Any:
     x = _matrices(a)
     if mode not in ("reduced", "r", "complete") or not x.size:
         raise NotLazy
-    if mode != "complete":
-        return _decompositions.qr(x, mode)
-    q, r = _decompositions.qr(x)
-    below = np.zeros_like(r, shape=(*x.shape[:-2], x.shape[-2] - r.shape[-2], x.shape[-1]))
-    q = np.concatenate([q, _complement(q, "mode='reduced'")], -1)
-    return _decompositions.QRResult(q, np.concatenate([r, below], -2))  # type: ignore[arg-type]
+    return _decompositions.qr(x, mode)
 
 
 def svd(
@@ -84,35 +78,8 @@ def svd(
     x = _matrices(a)
     if hermitian or not x.size:
         raise NotLazy
-    result = _decompositions.svd(x, compute_uv=compute_uv)
-    if not (full_matrices and compute_uv) or x.shape[-2] == x.shape[-1]:
-        return result
-    u, _, vh = result
-    if x.shape[-2] > x.shape[-1]:
-        return result._replace(U=np.concatenate([u, _complement(u, "full_matrices=False")], -1))
-    rest = _with_signs(_complement(vh.mT, "full_matrices=False").mT)
-    return result._replace(Vh=np.concatenate([vh, rest], -2))
+    return _decompositions.svd(x, bool(full_matrices), bool(compute_uv))
 
 
 def svdvals(x: Any, /) -> Any:
     return svd(x, compute_uv=False)
-
-
-def _complement(q: Array, remedy: str) -> Any:
-    """Orthonormal columns that complete those of `q` to a basis. The QR of a square matrix has
-    them, whatever its rank.
-    """
-    *stack, m, n = q.shape
-    zeros = np.zeros_like(q, shape=(*stack, m, m - n))
-    try:
-        return _decompositions.qr(np.concatenate([q, zeros], -1))[0][..., n:] if m > n else zeros
-    except MemoryError as error:
-        raise MemoryError(
-            f"a square factor of order {m} does not fit a worker; pass {remedy}"
-        ) from error
-
-
-def _with_signs(rows: Any) -> Any:
-    """In each row, the entry of largest size becomes real and positive."""
-    largest = positions(rows, -1) == abs(rows).argmax(-1, keepdims=True)
-    return rows * np.sign(np.where(largest, rows, 0).sum(-1, keepdims=True)).conj()

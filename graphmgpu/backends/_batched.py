@@ -76,3 +76,9 @@ class Batched:
 
     def singular_values(self, a: Any) -> Any:
         return np.linalg.svd(a, compute_uv=False)
+
+    def eigh(self, a: Any, vectors: bool) -> tuple[Any, Any]:
+        """The ascending eigenvalues of whole Hermitian matrices, and their eigenvectors
+        or None. Unlike the other routines, it may overwrite `a`.
+        """
+        return np.linalg.eigh(a) if vectors else (np.linalg.eigvalsh(a), None)

@@ -1,19 +1,21 @@
 """Single operations as functions of matrices, from which drivers are written."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any, Literal
 
 import numpy as np
-from dask.utils import format_bytes
 
 from graphmgpu.algorithms import _cholesky, _copies, _diagonals, _trsm
+from graphmgpu.backends._batched import Outcome
 from graphmgpu.drivers._matrix import Matrix, job, options, run, run_all
 from graphmgpu.graph._operand import private
+from graphmgpu.kernels._decompositions import on_stream
 from graphmgpu.kernels._structures import BANDS, Structure
 from graphmgpu.program._dtypes import DType
 from graphmgpu.program._machine import stored_bytes
-from graphmgpu.program._steps import Shape
+from graphmgpu.program._steps import Effort, Shape
 from graphmgpu.program.tiling._dense import for_solve
 
 #: The copies of a matrix that a device needs, for its factors and for LAPACK's workspace.
@@ -74,27 +76,28 @@ def scalar(function: Callable[..., Any], *arrays: Matrix, dtype: DType) -> Matri
 
 
 def on_one_device(
-    function: Callable[..., Any], *arrays: Matrix, gives: Sequence[Shape | _copies.ResultType]
+    function: Callable[..., Any],
+    *arrays: Matrix,
+    gives: Sequence[Shape | _copies.ResultType],
+    effort: Effort | None = None,
+    owner: int | None = None,
 ) -> list[Matrix]:
     """A function of arrays that one device holds, as `algorithms._copies.on_one_device` says.
     It `gives` results of these shapes, which are in the job's dtype unless another is named.
     """
     results = [x if isinstance(x, _copies.ResultType) else _copies.ResultType(x) for x in gives]
-    return run_all(
-        "decompose", options(), _copies.on_one_device, function, *arrays, gives=(*results,)
-    )
+    how: dict[str, Any] = {"gives": (*results,), "effort": effort, "owner": owner}
+    return run_all("decompose", options(), _copies.on_one_device, function, *arrays, **how)
 
 
-def bytes_to_decompose(dtype: DType, *shapes: Shape) -> int:
-    return _COPIES * sum(map(prod, shapes)) * dtype.itemsize
+def decomposed(
+    function: Callable[..., Outcome], a: Matrix, *gives: Shape | _copies.ResultType
+) -> list[Matrix]:
+    """One of the functions in `kernels._decompositions`, on one device."""
+    return on_one_device(partial(on_stream, function), a, gives=gives)
 
 
-def require_room(*shapes: Shape) -> None:
-    """Refuse arrays that one device cannot decompose."""
-    needed = bytes_to_decompose(options().dtype, *shapes)
-    if needed > (room := stored_bytes(options().machine.budget)):
-        raise MemoryError(
-            f"one worker has to decompose an array of shape {shapes[0]}, for which it needs "
-            f"{format_bytes(needed)} and has {format_bytes(room)}; raise memory.device, or "
-            "use svd with k="
-        )
+def has_room(*shapes: Shape, dtype: DType | None = None) -> bool:
+    """Whether one device can decompose arrays of these shapes, by default in the job's dtype."""
+    size = sum(map(prod, shapes)) * (dtype or options().dtype).itemsize
+    return _COPIES * size <= stored_bytes(options().machine.budget)

@@ -1,7 +1,7 @@
 """The lazy matrices with which drivers compute, and the job that a driver runs in."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partialmethod
@@ -14,6 +14,7 @@ from graphmgpu.algorithms._batches import batches
 from graphmgpu.algorithms._copies import download, scalar
 from graphmgpu.algorithms._elementwise import elementwise
 from graphmgpu.algorithms._gemm import gemm, syrk
+from graphmgpu.backends._base import HostArray
 from graphmgpu.backends._expression import Code, Term
 from graphmgpu.graph._array import as_array
 from graphmgpu.graph._operand import operand
@@ -82,6 +83,13 @@ class Job:
     on_device: bool
     #: The job may yet start again, with the results between its operations in host memory.
     is_trial: bool = False
+    #: It is recorded only to be explained, so nothing is computed and no value is known.
+    is_imagined: bool = False
+
+    def reserve(self, size: int) -> None:
+        """For a driver that waits: it will keep so many bytes of results at a time."""
+        if self.is_trial and not self.options.machine.can_keep(size):
+            raise _NoRoom
 
     def settle(self, results: Sequence[Operand]) -> None:
         """Raise unless the graph and the memory for some results are within the limits."""
@@ -115,6 +123,11 @@ def running(own: Job) -> Iterator[None]:
         _job.reset(token)
 
 
+def with_options(**changes: Any) -> AbstractContextManager[None]:
+    """Changes those of the running job for a block."""
+    return running(replace(job(), options=options(**changes)))
+
+
 def run_all(
     label: str,
     options: Options,
@@ -144,7 +157,16 @@ def wait(*matrices: Matrix) -> list[Matrix]:
     Inside `with stage("reducing to a band"):` the progress bar has that label.
     """
     job().settle(matrices)
+    if job().is_imagined:
+        return [*matrices]
     return [Matrix.of(operand(x, job().context)) for x in finished([*map(as_array, matrices)])]
+
+
+def values_of(x: Matrix, *, usually: Any) -> HostArray:
+    """The entries of a small result, on the client. An imagined job takes the usual ones."""
+    if job().is_imagined:
+        return np.broadcast_to(np.asarray(usually, x.dtype), x.shape)
+    return np.asarray(as_array(x))
 
 
 def drive(
@@ -153,6 +175,7 @@ def drive(
     context: Context,
     given: Options,
     finite: bool = False,
+    imagined: bool = False,
 ) -> list[Matrix]:
     """The results of a driver, on the devices only if an operand is. If `finite`, every operation
     waits for a check that the operands have no infinity or NaN.
@@ -161,7 +184,8 @@ def drive(
 
     def recorded(resident: bool) -> list[Matrix]:
         is_trial = resident and not on_device
-        own = Job(context, replace(given, on_device=resident), operands, on_device, is_trial)
+        own_options = replace(given, on_device=resident)
+        own = Job(context, own_options, operands, on_device, is_trial, imagined)
         with running(own), stage(""):
             with within(checks=_finite_checks(operands) if finite else ()):
                 results = driver(*map(Matrix.of, operands))

@@ -1,10 +1,15 @@
 """The QR factorization. R has no negative entry on its diagonal."""
 
+from math import sqrt
+
 import numpy as np
 
 from graphmgpu.algorithms import _signs, _sketches
-from graphmgpu.drivers._basics import corner, on_one_device, require_room, solve_triangular
-from graphmgpu.drivers._matrix import Matrix, options, run
+from graphmgpu.drivers._basics import corner, decomposed, solve_triangular
+from graphmgpu.drivers._blocks import constant, copied, random
+from graphmgpu.drivers._matrix import Matrix, job, options, run, wait
+from graphmgpu.drivers._norms import column_norms, unit_scales
+from graphmgpu.drivers._orthonormal import orthonormalized
 from graphmgpu.drivers._tall import (
     ONE_STEP_FROM,
     checked,
@@ -17,27 +22,49 @@ from graphmgpu.drivers._tall import (
     small_cholesky,
     small_product,
     streamed_cholesky_qr,
+    suits_a_sketch,
     suits_one_device,
 )
 from graphmgpu.kernels import _decompositions
 from graphmgpu.plan._conditions import after, when
+from graphmgpu.runtime.dask._progress import stage
 
 #: Two Cholesky steps are enough if the Gram matrix's least eigenvalue is so many times its rounding
 #: errors, which are about one epsilon for each column.
 _MARGIN = 2**10
+#: Shifted CholeskyQR keeps about so many matrices of the full size at a time.
+_KEPT_MATRICES = 6
 
 
 def qr(a: Matrix) -> list[Matrix]:
-    *stack, m, n = a.shape
+    m, n = a.shape
     if suits_one_device(a):  # Householder's method
-        require_room(a.shape)
-        return on_one_device(
-            _decompositions.qr, a, gives=[(*stack, m, min(m, n)), (*stack, min(m, n), n)]
-        )
-    if m > n:
-        return randomized_cholesky_qr2(a)
-    q, _ = qr(corner(a, m, m))
-    return [q, run("band", options(), _signs.as_r_factor, q.H @ a)]
+        return decomposed(_decompositions.qr, a, (m, min(m, n)), (min(m, n), n))
+    if m < n:
+        q, _ = qr(corner(a, m, m))
+        return [q, _r_for(q, a)]
+    return randomized_cholesky_qr2(a) if suits_a_sketch(a) else shifted_cholesky_qr(a)
+
+
+def _r_for(q: Matrix, a: Matrix) -> Matrix:
+    return run("band", options(), _signs.as_r_factor, q.H @ a)
+
+
+def shifted_cholesky_qr(a: Matrix) -> list[Matrix]:
+    """A = Q R for a matrix that is not wide, of any size, condition and rank.
+
+    Each column is scaled to a length near 1, so that its errors are small beside its own length,
+    as Householder's are. Noise of the size of those errors then gives the matrix full rank.
+    """
+    (m, n), dtype = a.shape, options().dtype
+    job().reserve(_KEPT_MATRICES * m * n * dtype.itemsize)
+    (a,) = wait(copied(a))
+    norms = column_norms(a)
+    scales = unit_scales(norms)
+    sizes = np.where(norms > 0, np.finfo(dtype).eps * norms * scales, 1) / sqrt(m)
+    with stage("making orthonormal columns"):
+        q = orthonormalized(a * constant(scales) + random(a.shape) * constant(sizes))
+    return [q, *wait(_r_for(q, a))]
 
 
 def randomized_cholesky_qr2(a: Matrix) -> list[Matrix]:
@@ -77,11 +104,10 @@ def _with_noise(a: Matrix, noise: Matrix) -> Matrix:
 
 
 def r_factor(a: Matrix) -> Matrix:
-    (*stack, m, n), dtype = a.shape, options().dtype
+    (m, n), dtype = a.shape, options().dtype
     if suits_one_device(a):
-        require_room(a.shape)
-        return on_one_device(_decompositions.r_factor, a, gives=[(*stack, min(m, n), n)])[0]
-    if m < n:
-        return qr(a)[1]
+        return decomposed(_decompositions.r_factor, a, (min(m, n), n))[0]
     with in_double_precision():
-        return fused(streamed_cholesky_qr(a, dtype=dtype)[0], of=[a])[0]
+        if m > n and suits_a_sketch(a):
+            return fused(streamed_cholesky_qr(a, dtype=dtype)[0], of=[a])[0]
+    return qr(a)[1]

@@ -2,17 +2,16 @@
 quotient B = A inv(D), whose divisor D is the R factor of a random sketch of A.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from graphmgpu.algorithms import _bands, _copies, _sketches
-from graphmgpu.drivers._basics import on_one_device, require_room
-from graphmgpu.drivers._matrix import Matrix, job, options, run, running
+from graphmgpu.drivers._basics import has_room, on_one_device
+from graphmgpu.drivers._matrix import Matrix, job, options, run, with_options
 from graphmgpu.kernels import _preconditioners
 from graphmgpu.plan._conditions import when
 from graphmgpu.plan._data import Generated
@@ -37,10 +36,18 @@ class Preconditioner(NamedTuple):
 
 
 def suits_one_device(a: Matrix) -> bool:
-    """Whether LAPACK's methods are to take a matrix. A sketch serves only one that is longer."""
-    short, long = sorted(a.shape[-2:])
-    few = short * long <= (0 if options().tile else _FEW_ENTRIES)
-    return a.ndim > 2 or few or long <= _sketches.sketch_height(short)
+    """Whether LAPACK's methods are to take a matrix. A sketch serves only one that is long."""
+    few = prod(a.shape) <= (0 if options().tile else _FEW_ENTRIES)
+    return (few or not is_long(a)) and has_room(a.shape)
+
+
+def is_long(a: Matrix) -> bool:
+    """Whether a sketch of a matrix, or of its transpose if it is wide, is smaller than it."""
+    return max(a.shape) > _sketches.sketch_height(min(a.shape))
+
+
+def suits_a_sketch(a: Matrix) -> bool:
+    return is_long(a) and has_room((_sketches.sketch_height(min(a.shape)), min(a.shape)))
 
 
 def is_stored(a: Matrix) -> bool:
@@ -49,17 +56,13 @@ def is_stored(a: Matrix) -> bool:
     return near and not isinstance(a.data, Generated)
 
 
-@contextmanager
-def in_double_precision() -> Iterator[None]:
+def in_double_precision() -> AbstractContextManager[None]:
     """For methods that store no Q, and so cannot take a second Cholesky step. What they keep
     between operations is small, and stays on the devices.
     """
     dtype = np.result_type(options().dtype, np.float64)
     machine = job().context.machine_for(dtype)
-    with running(
-        replace(job(), options=options(machine=machine, dtype=dtype, on_device=machine.cuda))
-    ):
-        yield
+    return with_options(machine=machine, dtype=dtype, on_device=machine.cuda)
 
 
 def gram(a: Matrix, b: Matrix | None = None, by: Preconditioner | None = None) -> Matrix:
@@ -74,7 +77,6 @@ def is_nearly_singular(gram: Matrix, *, least: float = ONE_STEP_FROM) -> Matrix:
 def preconditioner(a: Matrix) -> tuple[Matrix, Matrix, Matrix]:
     """The divisor, the noise, and the divisor with zeros in the columns where A has only zeros."""
     (m, n), height = a.shape, _sketches.sketch_height(a.shape[1])
-    require_room((height, n))
     y = run("sketch", options(), _sketches.sketch, a)
     function = partial(_preconditioners.from_sketch, m)
     divisor, noise, factor = on_one_device(function, y, gives=[(n, n), (height, n), (n, n)])

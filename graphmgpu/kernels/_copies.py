@@ -15,6 +15,9 @@ from graphmgpu.runtime.tasks._staging import as_one_array
 from graphmgpu.runtime.tasks._vectors import in_form, joined
 from graphmgpu.runtime.tasks._views import BlockView, LazyView
 
+#: A function of indices makes a tile in so many bands, unless they would have fewer entries.
+_BANDS, _BAND_ENTRIES = 16, 2**12
+
 
 def zeros(form: Form) -> Tile:
     """One zero, seen from every place in the tile."""
@@ -67,11 +70,30 @@ def altered(
         return result
 
 
-def side_by_side(form: Form, left: LazyView, right: LazyView) -> Tile:
+def side_by_side(form: Form, *blocks: LazyView) -> Tile:
     with device(form.on_device).queue() as queue:
-        result, first = queue.empty(form.shape, form.dtype), left.open()
-        queue.fill(result[:, : first.shape[1]], first)
-        queue.fill(result[:, first.shape[1] :], right.open())
+        result, left = queue.empty(form.shape, form.dtype), 0
+        for view in (block.open() for block in blocks):
+            queue.fill(result[:, left : left + view.shape[1]], view)
+            left += view.shape[1]
+        return Output(queue, result, form).close()
+
+
+def from_indices(form: Form, function: Callable[..., Tile], top: int, left: int) -> Tile:
+    """The function gets a column of row numbers and a row of column numbers."""
+
+    def write(tile: Tile) -> None:
+        i = np.arange(top, top + len(tile), like=tile)[:, None]
+        j = np.arange(left, left + tile.shape[1], like=tile)
+        height = max(1, len(tile) // _BANDS, _BAND_ENTRIES // max(1, len(j)))
+        for start in range(0, len(tile), height):
+            tile[start : start + height] = function(i[start : start + height], j)
+
+    with (own := device(form.on_device)).queue() as queue:
+        result = queue.empty(form.shape, form.dtype)
+        own.make_room(result.nbytes)
+        with queue.computing() as compute:
+            compute.call(write, result)
         return Output(queue, result, form).close()
 
 

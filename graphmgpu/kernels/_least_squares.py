@@ -105,3 +105,11 @@ def lstsq(rcond: float, stream: Stream, a: Tile, b: Tile) -> tuple[Tile, int]:
         subtract_product(residual := b.copy(), a, x)
         x += v @ (u.conj().T @ residual)
     return x * (of_a / of_b), rank
+
+
+@np.errstate(all="ignore")
+def reciprocals(rcond: float, _: Stream, s: Tile) -> tuple[Tile, Tile, Tile]:
+    """pinv(S) as a column and a factor, since their product may overflow, and the rank."""
+    s, largest = s.real[:, None], np.maximum(s.real[:1].sum(), np.finfo(s.dtype).tiny)
+    kept = s > rcond * largest
+    return np.where(kept, largest / s, 0), 1 / largest, kept.sum()

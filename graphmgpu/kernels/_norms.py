@@ -27,6 +27,17 @@ def row_norms(dtype: DType, rows: Tile) -> Tile:
     return norms
 
 
+@np.errstate(all="ignore")
+def column_norms(order: int, _: object, tile: Tile) -> Tile:
+    """Two rows: the largest size in each column, and its 1-norm or 2-norm divided by that."""
+    sizes = abs(tile)
+    largest = sizes.max(axis=0)
+    sizes /= np.where(largest > 0, largest, 1).astype(sizes.dtype)
+    if order == 2:
+        sizes *= sizes
+    return np.stack([largest.astype(DOUBLE), sizes.sum(axis=0, dtype=DOUBLE) ** (1 / order)])
+
+
 def sparse_row_norms(a: Rows) -> HostArray:
     exponent = frexp(np.abs(a.values.view(a.values.real.dtype)).max(initial=0))[1]
     sizes, height = abs(times_power_of_two(a.values.dtype, a.values, -exponent)), len(a.starts) - 1

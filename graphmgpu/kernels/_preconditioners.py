@@ -92,7 +92,7 @@ def from_sketch(rows: int, stream: Stream, y: Tile) -> tuple[Tile, Tile, Tile]:
     """
     is_nonzero = y.any(axis=0)
     y += (noise := _noise(y))
-    r, effect = r_factor(stream, y), y
+    r, effect = r_factor(stream.batched, y).values, y
     effect[...] = noise
     stream.trsm(r.T, effect.T, True, False)
     # The sketch's rounding errors outgrow its noise by the root of the length of its sums.

@@ -22,7 +22,7 @@ def _first_of_largest(sizes: Tile, epsilon: float) -> tuple[Tile, Tile]:
     return (sizes >= largest * (1 - epsilon ** (2 / 3))).argmax(axis=-1)[..., None], largest
 
 
-def leaders(epsilon: float, first_column: int, _: Stream, vh: Tile) -> Tile:
+def leaders(epsilon: float, first_column: int, _: object, vh: Tile) -> Tile:
     place, largest = _first_of_largest(abs(vh), epsilon)
     fields = np.take_along_axis(vh, place, -1), place + first_column, largest
     return np.concatenate([x.astype(np.result_type(vh.dtype, float)) for x in fields], axis=-1)
@@ -52,3 +52,8 @@ def turn_rows(epsilon: float, first_column: int, vh: Tile, found: Tile) -> None:
 def turn_columns(_: float, __: int, u: Tile, found: Tile) -> None:
     """The same for U, so that U S Vh stays as it is."""
     u *= _phases(found).swapaxes(-1, -2)
+
+
+def turn_vectors(epsilon: float, first_row: int, v: Tile, found: Tile) -> None:
+    """As `turn_rows`, for eigenvectors, which are columns."""
+    turn_rows(epsilon, first_row, v.swapaxes(-1, -2), found)

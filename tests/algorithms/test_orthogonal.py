@@ -320,11 +320,14 @@ def test_entries_that_are_not_finite(where, tile, bad):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda a: gm.qr(a, "complete"), "mode"),
+        (lambda a: gm.qr(a, "raw"), "mode"),
         (lambda a: gm.qr(a[0]), "shape"),
         (lambda a: gm.svd(a, k=4), "no side below 4"),
         (lambda a: gm.svd(a, k=0), "k"),
         (lambda a: gm.svd(a, k=1, seed=-1), "seed"),
+        (lambda a: gm.svd(a, True, k=1), "leave out k or full_matrices"),
+        (lambda a: gm.polar(a, "up"), "side"),
+        (lambda a: gm.lstsq(a, a, 0.1, cond=0.1), "only one"),
         (lambda a: gm.lstsq(a, a.T), "Incompatible dimensions"),
         (lambda a: gm.lstsq(a, a, np.nan), "rcond"),
     ],
@@ -334,12 +337,111 @@ def test_bad_arguments(call, message):
         call(random((5, 3)))
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((50, 50), "f"), ((50, 40), "D"), ((40, 50), "F"), ((130, 40), "d"), ((36, 110), "D")],
+)
+def test_both_sides_beyond_one_worker(little_room, shape, dtype):
+    a = conditioned(shape, np.geomspace(1, 1e-3, min(shape)), dtype)
+    assert_as_accurate_as_lapack(a, 32 if shape == (50, 40) else None)
+    b = random((shape[0], 3), dtype, 1)
+    assert_solves_as_numpy(a, b, None, tolerance=1e4 * np.finfo(dtype).eps)
+
+
+HARD_SQUARES = {
+    "zero": np.zeros((48, 48)),
+    "ones": np.ones((48, 48)),
+    "low rank": random((48, 9)) @ random((9, 48)),
+    "zero rows and columns": np.pad(random((20, 20)), (0, 28)),
+    "graded": conditioned((48, 48), np.geomspace(1, 1e-18, 48), "float64") @ random((48, 48)),
+    "one tiny value": np.diag([*np.ones(47), 1e-14]) @ np.linalg.qr(random((48, 48)))[0],
+    "Kahan's": np.geomspace(1, 1e-2, 48)[:, None] * (np.eye(48) - 0.4 * np.tri(48, k=-1).T),
+    "huge": random((48, 48)) * 1e160,
+    "tiny": random((48, 48)) * 1e-160,
+    "scaled columns": random((48, 48)) * np.geomspace(1e-100, 1e100, 48),
+}
+
+
+@pytest.mark.parametrize("kind", HARD_SQUARES)
+def test_hard_squares_beyond_one_worker(little_room, kind):
+    assert_as_accurate_as_lapack(HARD_SQUARES[kind], None)
+
+
+def assert_as_accurate_as_lapack(a, tile):
+    """In the matrix's own precision, which NumPy would raise to double."""
+    q, r = computed(*gm.qr(a, tile=tile))
+    assert not np.tril(r, -1).any()
+    assert (r.diagonal() == abs(r.diagonal())).all()
+    limit = np.maximum(10 * errors(a, *scipy.linalg.qr(a, mode="economic")), 10)
+    assert (errors(a, q, r) <= limit).all()
+    lengths = np.where(a.any(axis=0), abs(a).max(axis=0), 1)
+    assert (abs(q @ r - a) / lengths).max() < 30 * np.finfo(a.dtype).eps
+
+    u, s, vh = computed(*gm.svd(a, tile=tile))
+    left, values, right = scipy.linalg.svd(a, full_matrices=False)
+    assert [x.dtype for x in (u, s, vh)] == [x.dtype for x in (left, values, right)]
+    limit = np.maximum(10 * errors(a, left, values[:, None] * right), 10)
+    assert (errors(a, u, s[:, None] * vh) <= limit).all()
+    assert (errors(a.T, vh.T, (u * s).T) <= limit.max()).all()
+    assert (np.diff([*s, 0]) <= 0).all()
+    assert (abs(vh).max(axis=1) <= vh.real.max(axis=1) * (1 + 1e-4)).all()
+
+
+def test_singular_values_and_least_norm_beyond_one_worker(little_room):
+    a, b = random((48, 9)) @ random((9, 44)), random(48)
+    assert_solves_as_numpy(a, b, None, tolerance=1e-12)
+    assert_matches(gm.svdvals(a), np.linalg.svdvals(a))
+    assert_matches(gm.lstsq(a * 1e-300, b * 1e-300, cond=1e-9)[0], np.linalg.lstsq(a, b)[0])
+    assert_solves_as_numpy(a[:9, :5], random((9, 400)), None)  # only b is large
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize(
+    "shape", [(9, 9), (12, 5), (5, 12), (2, 3, 6, 4), (0, 3), (50, 44), (44, 50), (300, 4), (4, 99)]
+)
+def test_the_polar_decomposition(little_room, shape, side):
+    a = random(shape, "complex128")
+    u, h = computed(*gm.polar(a, side, tile=40))
+    left, _, right = np.linalg.svd(a, full_matrices=False)
+    np.testing.assert_allclose(u, left @ right, atol=1e-13)
+    np.testing.assert_allclose(u @ h if side == "right" else h @ u, a, atol=1e-13)
+    np.testing.assert_array_equal(h, h.mT.conj())
+
+
+@pytest.mark.parametrize("shape", [(9, 4), (4, 9), (2, 7, 3), (50, 20), (5, 0)])
+def test_square_factors(little_room, shape):
+    (m, n), k = shape[-2:], min(shape[-2:])
+    a = random(shape, "complex128")
+    q, r, u, s, vh = computed(*gm.qr(a, "complete"), *gm.svd(a, full_matrices=True))
+    for x, order in (q, m), (u, m), (vh, n):
+        np.testing.assert_allclose(x @ x.mT.conj() - np.eye(order), 0, atol=1e-14)
+    np.testing.assert_allclose(q @ r, a, atol=1e-13)
+    np.testing.assert_allclose(u[..., :k] * s[..., None, :] @ vh[..., :k, :], a, atol=1e-13)
+    assert gm.qr(a, "economic").Q.shape == (*shape[:-1], k)
+
+
+def test_a_stack_of_matrices_beyond_one_worker(little_room):
+    a = random((2, 44, 44))
+    q, r, s = computed(*gm.qr(a, tile=40), gm.svdvals(a, tile=40))
+    np.testing.assert_allclose(q @ r, a, atol=1e-13)
+    np.testing.assert_allclose(s, np.linalg.svdvals(a), atol=1e-13)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+def test_a_large_square_svd_takes_the_polar_factor(monkeypatch, dtype):
+    from graphmgpu.backends._cuda._cusolver import SolverHandle
+
+    monkeypatch.delattr(SolverHandle, "gesvd")
+    a = random((2100, 2050), dtype)
+    u, s, vh = computed(*gm.svd(a))
+    assert (errors(a, u, s[:, None] * vh) < (10 if dtype == "float32" else 100)).all()
+
+
 def test_a_matrix_beyond_the_budget(backend):
     a, b = random((60000, 30)), random((60000, 2))
     with cluster_of(backend, 2, "8 MiB" if backend == "cpu" else "64 MiB"):
         assert_solves_as_numpy(a, b, None)
-        with pytest.raises(MemoryError, match="use svd with k="):
-            gm.svd(np.zeros((2000, 2000)))
 
 
 def test_a_lost_worker(backend):

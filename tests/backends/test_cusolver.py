@@ -15,6 +15,7 @@ CALLS = {
     "getrf": lambda a: gm.lu_factor(a)[0],
     "geqrf": lambda a: gm.qr(a).Q,
     "gesvd": lambda a: gm.svd(a).S,
+    "syevd": gm.eigvalsh,
 }
 
 
@@ -33,7 +34,7 @@ def test_a_call_that_is_refused(monkeypatch, name):
         gm.wait(CALLS[name](random((9, 9))))
 
 
-@pytest.mark.parametrize("name", ["geqrf", "gesvd"])
+@pytest.mark.parametrize("name", ["geqrf", "gesvd", "syevd"])
 def test_a_status_that_is_left_on_the_device(monkeypatch, name):
     import cupy
 
@@ -67,3 +68,21 @@ def test_an_svd_whose_workspace_passes_32_bits(monkeypatch):
     with pytest.raises(Asked) as asked:
         SolverHandle().gesvd(view((28_000, 28_000), np.float64).T, vectors=True)
     assert asked.value.args[0] > 28_000
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+@pytest.mark.parametrize("vectors", [False, True])
+def test_the_workspace_of_syevd_is_within_what_the_driver_counts(dtype, vectors):
+    """At the largest order that the driver hands to cuSOLVER. Nothing is allocated for it."""
+    from ctypes import c_int64
+
+    import cupy
+
+    from graphmgpu.backends._cuda import _cusolver
+    from graphmgpu.drivers._eigh import _LARGEST_ON_A_GPU, _WORKSPACE
+
+    a, n = cupy.empty((1, 1), dtype), c_int64(_LARGEST_ON_A_GPU)
+    problem = int(vectors), 0, n, *_cusolver._typed(a), n, *_cusolver._typed(a.real)
+    status, size, _ = _cusolver.SolverHandle()._workspace("syevd", a, problem, None)
+    assert status == 0
+    assert size.value / (n.value**2 * a.itemsize) < _WORKSPACE + 0.1

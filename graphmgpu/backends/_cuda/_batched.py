@@ -29,14 +29,14 @@ def _column_major(a: Tile, copy: bool) -> tuple[Tile, Tile]:
     return stored.swapaxes(1, 2), offsets + stored.data.ptr
 
 
-def _near_one(a: Tile) -> tuple[Tile, Tile]:
+def _near_one(a: Tile, out: Tile | None = None) -> tuple[Tile, Tile]:
     """Each matrix over a power of two, as LAPACK's SVD scales it, and those powers."""
     if not a.size:
         return a, cupy.ones((), a.real.dtype)
     info, largest = np.finfo(a.dtype), abs(a).max(axis=(-2, -1))
     exponents = cupy.frexp(largest)[1].clip(info.minexp, info.maxexp - 3)
     scales = cupy.ldexp(cupy.ones_like(largest), exponents)[..., None]
-    return a * (1 / scales[..., None]), scales
+    return cupy.multiply(a, 1 / scales[..., None], out=out), scales
 
 
 def _is_one_matrix(a: Tile) -> bool:
@@ -131,3 +131,10 @@ class CudaBatched(Batched):
                 return super().singular_values(a) * scales
         a = cupy.asfortranarray(a.T if len(a) < a.shape[1] else a)
         return self._solver.gesvd(a, False)[0] * scales
+
+    def eigh(self, a: Tile, vectors: bool) -> tuple[Tile, Tile]:
+        a = cupy.ascontiguousarray(a)
+        a, scales = _near_one(a, out=a)
+        if a.dtype.kind == "c":  # cuSOLVER reads by columns, and so sees the conjugate
+            cupy.conjugate(a, out=a)
+        return self._solver.syevd(a, vectors) * scales, a.swapaxes(1, 2) if vectors else None

@@ -20,6 +20,7 @@ from graphmgpu.backends._cuda._cublas import DATA_TYPES
 
 PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _INT, _LONG = np.dtype(np.int32), np.dtype(np.int64)
+_MOST_AT_ONCE = 2**14  # matrices of a stack
 
 _spoil = cupy.ElementwiseKernel(
     "raw bool found, raw int32 status",
@@ -63,19 +64,37 @@ class SolverHandle:
         cusolver.setStream(self._handle, cupy.cuda.get_current_stream().ptr)
         return int(self._handle)
 
-    def _run(
-        self, name: str, a: Tile, empty: Allocator, *problem: Any, results: tuple[Any, ...] = ()
-    ) -> Tile:
-        """Returns the status that the routine leaves on the device."""
+    def _workspace(
+        self, name: str, a: Tile, problem: tuple[Any, ...], count: int | None
+    ) -> tuple[int, c_size_t, c_size_t]:
+        """The query's status, and the routine's bytes on the device and on the host."""
         start = c_void_p(self.ready()), c_void_p(self._options), *problem
         kind, on_device, on_host = DATA_TYPES[a.dtype.char], c_size_t(), c_size_t()
         measure = getattr(_library(), f"cusolverDnX{name}_bufferSize")
-        _require_zero(measure(*start, kind, byref(on_device), byref(on_host)), name, a)
+        batch = [c_int64(count)] if count else []
+        return measure(*start, kind, byref(on_device), byref(on_host), *batch), on_device, on_host
+
+    def _run(
+        self,
+        name: str,
+        a: Tile,
+        empty: Allocator,
+        *problem: Any,
+        results: tuple[Any, ...] = (),
+        count: int | None = None,
+    ) -> Tile:
+        """Returns the status that the routine leaves on the device. A batched one takes a `count`
+        of matrices, and leaves a status for each.
+        """
+        refusal, on_device, on_host = self._workspace(name, a, problem, count)
+        _require_zero(refusal, name, a)
         work = empty((max(1, -(-on_device.value // a.itemsize)),), a.dtype)
-        host_work, status = np.empty(on_host.value, np.uint8), empty((1,), _INT)
+        host_work, status = np.empty(on_host.value, np.uint8), empty((count or 1,), _INT)
+        start = c_void_p(self.ready()), c_void_p(self._options), *problem, *results
         rooms = c_void_p(work.data.ptr), on_device, c_void_p(host_work.ctypes.data), on_host
+        end = c_void_p(status.data.ptr), *([c_int64(count)] if count else [])
         routine = getattr(_library(), f"cusolverDnX{name}")
-        _require_zero(routine(*start, *results, kind, *rooms, c_void_p(status.data.ptr)), name, a)
+        _require_zero(routine(*start, DATA_TYPES[a.dtype.char], *rooms, *end), name, a)
         return status
 
     def potrf(self, a: Tile, empty: Allocator) -> Tile:
@@ -120,3 +139,36 @@ class SolverHandle:
         problem = *jobs, *map(c_int64, a.shape), *_matrix(a), *_typed(s), *_matrix(a), *_matrix(vh)
         _require_zero(self._run("gesvd", a, cupy.empty, *problem), "gesvd", a)
         return s, vh
+
+    def syevd(self, a: Tile, vectors: bool) -> Tile:
+        """The eigenvalues of a dense stack of Hermitian matrices, by divide and conquer. With
+        `vectors`, the eigenvectors take the place of each matrix.
+        """
+        w = cupy.empty(a.shape[:2], np.finfo(a.dtype).dtype)
+        job = cusolver.CUSOLVER_EIG_MODE_VECTOR if vectors else cusolver.CUSOLVER_EIG_MODE_NOVECTOR
+
+        def problem(at: int) -> tuple[Any, ...]:
+            lower, n = cublas.CUBLAS_FILL_MODE_LOWER, c_int64(a.shape[1])
+            return job, lower, n, *_typed(a[at]), n, *_typed(w[at])
+
+        step = self._eigenproblems_at_once(a, problem(0))
+        for at in range(0, len(a), step):
+            name, count = ("syevBatched", min(step, len(a) - at)) if step > 1 else ("syevd", None)
+            status = self._run(name, a[at], cupy.empty, *problem(at), count=count)
+            _require_zero(abs(status).max() if count else status, name, a[at])
+        return w
+
+    def _eigenproblems_at_once(self, a: Tile, problem: tuple[Any, ...]) -> int:
+        """The batched routine came with CUDA 12.6. Its workspace may be far larger than a stack of
+        small matrices, and it refuses a long stack.
+        """
+        if len(a) == 1 or not hasattr(_library(), "cusolverDnXsyevBatched"):
+            return 1
+        limit = cupy.get_default_memory_pool().get_limit() or 2**62
+        count, room = min(len(a), _MOST_AT_ONCE), max(4 * a.nbytes, min(limit // 16, 2**30))
+        while count > 1:
+            refusal, on_device, _ = self._workspace("syevBatched", a, problem, count)
+            if not refusal and on_device.value <= room:
+                break
+            count //= 2
+        return count

@@ -19,7 +19,10 @@ _APART = 2**62
 
 
 def _hashes(first: int, count: int, like: Tile) -> Tile:
-    x = np.arange(count, dtype=np.uint64, like=like) + np.uint64(first + 1)
+    return _mixed(np.arange(count, dtype=np.uint64, like=like) + np.uint64(first + 1))
+
+
+def _mixed(x: Tile) -> Tile:
     x *= np.uint64(_STEP)
     for shift, factor in _ROUNDS:
         x ^= x >> np.uint64(shift)
@@ -34,6 +37,12 @@ def _uniform(hashes: Tile) -> Tile:
 
 def uniform_like(x: Tile) -> Tile:
     return _uniform(_hashes(_APART, x.size, x)).reshape(x.shape)
+
+
+def uniform_at(seed: int, i: Tile, j: Tile) -> Tile:
+    """Entries of an endless random matrix, by their row and column numbers."""
+    rows = _mixed(i.astype(np.uint64) + np.uint64(_APART + (seed << 40)))
+    return _uniform(_mixed(rows + j.astype(np.uint64)))
 
 
 def embedding(height: int, first: int, rows: Tile) -> Rows:

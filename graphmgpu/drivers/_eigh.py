@@ -1,0 +1,138 @@
+"""Eigenvalues and eigenvectors of one Hermitian matrix."""
+
+from functools import partial
+
+import numpy as np
+
+from graphmgpu.algorithms._copies import ResultType
+from graphmgpu.backends._base import HostArray
+from graphmgpu.drivers._basics import cholesky, completed, has_room, on_one_device, solve_triangular
+from graphmgpu.drivers._blocks import constant, copied, identity, side_by_side
+from graphmgpu.drivers._matrix import Matrix, job, options, values_of, wait
+from graphmgpu.drivers._norms import frobenius_norm, unit_scales
+from graphmgpu.drivers._qdwh import KEPT_MATRICES
+from graphmgpu.drivers._signs import signed_eigenvectors
+from graphmgpu.drivers._splitting import Part, Subset, overlap, split
+from graphmgpu.kernels import _eigen
+from graphmgpu.kernels._eigen import Problem
+from graphmgpu.program._steps import Effort
+from graphmgpu.runtime.dask._progress import stage
+
+#: cuSOLVER's syevd takes a workspace of four matrices. Most versions count its entries in 32 bits,
+#: and refuse larger orders than this.
+_LARGEST_ON_A_GPU, _WORKSPACE = 23_000, 4
+
+
+def eigh(a: Matrix, b: Matrix | None = None, *, problem: Problem, wanted: Subset) -> list[Matrix]:
+    """The wanted eigenvalues in ascending order, with their vectors if the problem has those."""
+    if b is None or 0 in a.shape:
+        return _standard(a, problem, wanted)
+    factor = cholesky(b, lower=True) if problem.lower else cholesky(b).H  # B = L L^H
+    a = completed(a, "hermitian", lower=problem.lower)
+    if problem.kind == 1:
+        half = solve_triangular(factor, a, lower=True)
+        c = solve_triangular(factor, half, lower=True, trans="C", side="right")
+    else:
+        c = factor.H @ (a @ factor)
+    w, *vectors = _standard(c, problem, wanted)
+    if not vectors:
+        return [w]
+    back = partial(solve_triangular, factor, lower=True, trans="C")
+    return [w, signed_eigenvectors(factor @ vectors[0] if problem.kind == 3 else back(vectors[0]))]
+
+
+def fits_one_device(n: int) -> bool:
+    return n < 2 or (has_room((n, n)) and not (options().machine.cuda and n > _LARGEST_ON_A_GPU))
+
+
+def flops_of(n: int, vectors: bool) -> int:
+    """In real arithmetic, for a tridiagonal form, divide and conquer, and the way back."""
+    return (14 if vectors else 4) * n**3 // 3
+
+
+def _standard(a: Matrix, problem: Problem, wanted: Subset) -> list[Matrix]:
+    n, real = a.shape[0], np.finfo(options().dtype).dtype
+    if not fits_one_device(n):
+        job().reserve(KEPT_MATRICES * n * n * options().dtype.itemsize)
+        values, vectors = _by_splitting(a, problem, wanted)
+    elif not wanted.is_by_value:
+        return _on_one_device(a, problem, wanted.numbers)
+    else:
+        w, *vectors = wait(*_on_one_device(a, problem, wanted.numbers))
+        values = values_of(w, usually=0)
+    chosen = range(*np.searchsorted(values.astype(float), [wanted.low, wanted.high], "right"))
+    w = copied(constant(values[chosen.start : chosen.stop], real), dtype=real)
+    if vectors and len(chosen) < len(values):
+        vectors = [copied(vectors[0], chosen)]
+    return wait(w, *vectors)
+
+
+def _on_one_device(
+    a: Matrix, problem: Problem, chosen: range, owner: int | None = None
+) -> list[Matrix]:
+    """The reduction to tridiagonal form reads the rest of the matrix for each column."""
+    n, dtype = a.shape[0], options().dtype
+    flops = flops_of(n, problem.vectors) * (4 if dtype.kind == "c" else 1)
+    effort = Effort(flops, n**3 // 3 * dtype.itemsize, _WORKSPACE * n * n * dtype.itemsize)
+    w, v = ResultType((len(chosen),), np.finfo(dtype).dtype), ResultType((n, len(chosen)))
+    function, gives = partial(_eigen.eigh, problem, chosen), [w, v] if problem.vectors else [w]
+    return on_one_device(function, a, gives=gives, effort=effort, owner=owner)
+
+
+def _by_splitting(a: Matrix, problem: Problem, wanted: Subset) -> tuple[HostArray, list[Matrix]]:
+    """At least the wanted eigenvalues, and a list with the matrix of their vectors if it is due."""
+    n, real = a.shape[0], np.finfo(options().dtype).dtype
+    (a,) = wait(completed(a, "hermitian", lower=problem.lower))
+    scale = float(unit_scales(frobenius_norm(a)))
+    (a,), wanted = (
+        wait(a * scale),
+        wanted._replace(low=wanted.low * scale, high=wanted.high * scale),
+    )
+    parts = split(a, wanted, vectors=problem.vectors, fits=fits_one_device)
+    del a
+    with stage("solving the parts"):
+        values, vectors = _solved(parts, problem, wanted.numbers)
+    # Where a split runs through a cluster, rounding errors may leave its two sides out of order.
+    with np.errstate(over="ignore"):
+        w = (np.sort(np.concatenate([[], *values])) / scale).astype(real)
+    if not problem.vectors:
+        return w, []
+    if not vectors:
+        return w, [copied(constant(np.empty((n, 0))))]
+    return w, [signed_eigenvectors(side_by_side(*vectors))]
+
+
+def _solved(
+    parts: list[Part], problem: Problem, numbers: range
+) -> tuple[list[HostArray], list[Matrix]]:
+    """The eigenpairs with these numbers, part by part. Each worker takes one part at a time, and
+    parts of like size run side by side.
+    """
+    values, vectors, workers = (
+        dict[int, HostArray](),
+        dict[int, Matrix](),
+        options().machine.workers,
+    )
+    parts.sort(key=lambda part: len(part.numbers) if part.block else 0)
+    while parts:
+        turn = [parts.pop() for _ in range(min(workers, len(parts)))]
+        made = [_of_part(part, problem, numbers, rank) for rank, part in enumerate(turn)]
+        kept = iter(wait(*(x for each in made for x in each)))
+        for part in turn:
+            first = part.numbers.start
+            values[first] = part.shift + values_of(next(kept), usually=0).real.astype(float)
+            if problem.vectors:
+                vectors[first] = next(kept)
+    return [values[at] for at in sorted(values)], [vectors[at] for at in sorted(vectors)]
+
+
+def _of_part(part: Part, problem: Problem, numbers: range, owner: int) -> list[Matrix]:
+    own = overlap(part.numbers, numbers)
+    chosen = range(own.start - part.numbers.start, own.stop - part.numbers.start)
+    if part.block:
+        w, *vectors = _on_one_device(part.block, problem, chosen, owner)
+        return [w, *(part.basis @ v if part.basis else v for v in vectors)]
+    zeros = copied(constant(np.zeros(len(chosen))))
+    if not problem.vectors:
+        return [zeros]
+    return [zeros, copied(part.basis or identity(len(part.numbers)), chosen)]

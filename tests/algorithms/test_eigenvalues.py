@@ -1,0 +1,323 @@
+"""Hermitian eigenproblems, on one device and by splitting the spectrum."""
+
+import csv
+import os
+import signal
+
+import dask
+import numpy as np
+import pytest
+import scipy.linalg
+from helpers import FLOATS, assert_matches, cluster_of, extents, forms, random, seeds, tiles
+from hypothesis import given
+from hypothesis import strategies as st
+
+import graphmgpu as gm
+from graphmgpu.drivers import _splitting
+from graphmgpu.graph._mixing import is_resident
+
+N = 63  # with `little_room`, a spectrum of this size is split at least once
+
+
+def hermitian(shape, dtype="float64", seed=0):
+    a = random((*np.atleast_1d(shape), np.atleast_1d(shape)[-1]), dtype, seed)
+    return a + a.mT.conj()
+
+
+def definite(shape, dtype="float64", seed=1):
+    a = hermitian(shape, dtype, seed)
+    return (a + (8 * a.shape[-1] ** 0.5 + 4) * np.eye(a.shape[-1])).astype(dtype)
+
+
+def with_spectrum(values, dtype="float64"):
+    q = np.linalg.qr(random((len(values),) * 2, np.result_type(dtype, float), 7))[0]
+    a = (q * values) @ q.conj().T
+    return ((a + a.conj().T) / 2).astype(dtype)
+
+
+def glued_wilkinson(n):
+    beside = np.where(np.arange(1, n) % 21, 1, 1e-12)
+    return np.diag(abs(np.arange(n) % 21 - 10.0)) + np.diag(beside, 1) + np.diag(beside, -1)
+
+
+def with_one_triangle(a, lower):
+    """The other has NaNs, and the diagonal imaginary parts, none of which may be read."""
+    is_read = np.tri(a.shape[-1], dtype=bool)
+    a = np.where(is_read if lower else is_read.T, a, np.nan)
+    return (a + 1j * np.eye(a.shape[-1])).astype(a.dtype) if a.dtype.kind == "c" else a
+
+
+def computed(results):
+    return [gm.to_numpy(x) for x in gm.wait(*results)]
+
+
+def errors(a, w, v):
+    """In rounding units: the largest residual, and how far `v` is from orthonormal."""
+    unit, scale = np.finfo(v.dtype).eps, abs(a).max(initial=0) or 1
+    a, w, v = (x.astype(np.result_type(x, float)) for x in (a, w, v))
+    norm = abs(np.linalg.eigvalsh(a / scale)).max(initial=0) or 1
+    residuals = np.linalg.norm((a / scale) @ v - v * (w / scale), axis=0) / norm
+    gram = v.conj().T @ v - np.eye(v.shape[1])
+    return np.array([residuals.max(initial=0), abs(gram).max(initial=0)]) / unit
+
+
+def assert_signs(v):
+    assert (abs(v).max(axis=-2, initial=0) <= v.real.max(axis=-2, initial=0) * (1 + 1e-4)).all()
+
+
+def assert_as_accurate_as_lapack(a, results, numbers=slice(None)):
+    (w, v), (values, vectors) = computed(results), scipy.linalg.eigh(a, driver="evd")
+    theirs = values[numbers], vectors[:, numbers]
+    assert [(x.shape, x.dtype) for x in (w, v)] == [(x.shape, x.dtype) for x in theirs]
+    assert (errors(a, w, v) <= np.maximum(10 * errors(a, values, vectors), 16)).all()
+    near = 50 * np.finfo(a.dtype).eps * abs(values).max(initial=0)
+    np.testing.assert_allclose(w, theirs[0], rtol=0, atol=near)
+    assert (np.diff(w) >= 0).all()
+    assert_signs(v)
+
+
+@given(extents, st.sampled_from(FLOATS), st.booleans(), tiles, forms, seeds)
+def test_one_device(where, n, dtype, lower, tile, form, seed):
+    a = hermitian(n, dtype, seed)
+    given = form.of(with_one_triangle(a, lower))
+    assert_as_accurate_as_lapack(a, gm.eigh(given, lower=lower, tile=tile))
+    on_device = where.cuda and form.kind == "device"
+    assert_matches(gm.eigvalsh(given, lower=lower, tile=tile), np.linalg.eigvalsh(a), on_device)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lower", "tile", "place"),
+    [("float32", False, None, gm.to_device), ("complex128", True, 32, np.asarray)],
+)
+def test_splitting(where, little_room, dtype, lower, tile, place):
+    a = hermitian(48, dtype)
+    results = gm.eigh(place(with_one_triangle(a, lower)), lower=lower, tile=tile)
+    assert [*map(is_resident, results)] == [where.cuda and place is gm.to_device] * 2
+    assert_as_accurate_as_lapack(a, results)
+    # The signs do not depend on the method.
+    theirs = np.linalg.eigh(a)[1]
+    theirs /= np.sign(np.take_along_axis(theirs, abs(theirs).argmax(axis=0)[None], 0))
+    np.testing.assert_allclose(gm.to_numpy(results[1]), theirs, atol=1e3 * np.finfo(dtype).eps)
+
+
+def hard_spectra(n):
+    return {
+        "graded": with_spectrum(np.geomspace(1, 1e-18, n) * (-1) ** np.arange(n)),
+        "clusters": with_spectrum(np.arange(n) % 3 + 1e-14 * random(n)),
+        "one cluster": with_spectrum(1 + 1e-14 * random(n), "complex128"),
+        "glued Wilkinson": glued_wilkinson(n),
+        "projector": with_spectrum(1.0 * (np.arange(n) < n // 4), "float32"),
+        "zero": np.zeros((n, n)),
+        "identity": 3 * np.eye(n),
+        "ones": np.ones((n, n)),
+        "diagonal": np.diag(np.arange(n) // 2 - n // 4 + 0.0),
+        "huge": hermitian(n) * 1e160,
+        "tiny": hermitian(n) * 1e-160,
+        "tiny in single": hermitian(n, "complex64") * np.float32(1e-32),
+    }
+
+
+HARD = hard_spectra(N)
+
+
+@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.parametrize("is_split", [False, True])
+def test_hard_spectra(request, kind, is_split):
+    if is_split:
+        request.getfixturevalue("little_room")
+    assert_as_accurate_as_lapack(HARD[kind], gm.eigh(HARD[kind]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("largest", [2000, 500])
+def test_hard_spectra_with_emulated_products(monkeypatch, largest):
+    monkeypatch.setattr("graphmgpu.drivers._eigh._LARGEST_ON_A_GPU", largest)
+    with dask.config.set({"graphmgpu.arithmetic": "emulated"}):
+        for a in hard_spectra(600).values():
+            assert_as_accurate_as_lapack(a, gm.eigh(a))
+
+
+@pytest.mark.parametrize("multiple", [1, 20])
+def test_a_split_right_at_an_eigenvalue(little_room, monkeypatch, multiple):
+    """The mean of this spectrum is an eigenvalue, so the sign is that of a singular matrix."""
+    monkeypatch.setattr(_splitting, "_point_with", lambda *_: 0.0)
+    a = with_spectrum(np.r_[-np.arange(1, 16), np.zeros(multiple), np.arange(1, 16)], "complex128")
+    assert_as_accurate_as_lapack(a, gm.eigh(a))
+
+
+def test_a_split_outside_the_spectrum_is_made_again(little_room, monkeypatch):
+    monkeypatch.setattr(_splitting, "_point_with", lambda *_: 10.0)
+    assert_as_accurate_as_lapack(a := hermitian(40), gm.eigh(a))
+
+
+def test_real_matrices(matrices, monkeypatch, pytestconfig):
+    largest = 2500 if pytestconfig.getoption("--all-clusters") else 500
+    with (matrices / "MANIFEST.tsv").open() as manifest:
+        rows = [row for row in csv.DictReader(manifest, delimiter="\t") if int(row["n"]) <= largest]
+    assert rows
+    for row in rows:
+        a = gm.load(matrices / row["file"]).toarray()
+        assert_as_accurate_as_lapack(a := a + a.conj().T, gm.eigh(a))
+        with monkeypatch.context() as patch:
+            patch.setattr("graphmgpu.drivers._basics.stored_bytes", lambda _: 4 * a.nbytes)  # noqa: B023
+            assert_as_accurate_as_lapack(a, gm.eigh(a))
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize(
+    ("subset", "numbers"),
+    [
+        ({"subset_by_index": [0, 2]}, slice(0, 3)),
+        ({"subset_by_index": (20, 50)}, slice(20, 51)),
+        ({"subset_by_value": [57.5, np.inf]}, slice(58, N)),
+        ({"subset_by_value": np.array([9.5, 40.5])}, slice(10, 41)),
+        ({"subset_by_value": [-9, -1]}, slice(0, 0)),
+    ],
+)
+def test_subsets(request, is_split, subset, numbers):
+    if is_split:
+        request.getfixturevalue("little_room")
+    a = with_spectrum(np.arange(N))
+    assert_as_accurate_as_lapack(a, gm.eigh(a, **subset), numbers)
+    assert_matches(gm.eigvalsh(a, **subset), np.arange(N + 0.0)[numbers], tolerance=1e-13)
+
+
+def test_a_subset_includes_its_upper_bound_and_not_its_lower():
+    assert_matches(gm.eigvalsh(np.diag([1, 2, 3, 4]), subset_by_value=[1, 3]), np.array([2.0, 3]))
+
+
+def test_a_subset_skips_the_parts_that_it_does_not_need(little_room):
+    def flops(**subset):
+        with gm.profile() as profile:
+            gm.eigh(hermitian(100), **subset)
+        return profile.devices[0].flops
+
+    assert flops(subset_by_index=[0, 4]) < 0.8 * flops()
+
+
+def assert_solves_generalized(a, b, kind, results):
+    w, v = computed(results)
+    values = scipy.linalg.eigh(a, b, type=kind, eigvals_only=True)
+    assert (w.dtype, v.dtype) == (values.dtype, a.dtype)
+    near = 100 * np.finfo(a.dtype).eps
+    np.testing.assert_allclose(w, values, rtol=0, atol=near * abs(values).max())
+    left = {1: a @ v, 2: a @ b @ v, 3: b @ a @ v}[kind]
+    right = (b @ v if kind == 1 else v) * w[..., None, :]
+    np.testing.assert_allclose(left, right, rtol=0, atol=near * abs(left).max())
+    gram = v.mT.conj() @ (np.linalg.solve(b, v) if kind == 3 else b @ v)
+    np.testing.assert_allclose(gram - np.eye(a.shape[-1]), 0, atol=near)
+    assert_signs(v)
+
+
+@pytest.mark.parametrize("kind", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "lower"),
+    [(13, "complex128", False), (13, "float32", True), ((3, 2, 5), "complex128", False)],
+)
+def test_generalized_problems(where, kind, shape, dtype, lower):
+    a, b = hermitian(shape, dtype), definite(np.atleast_1d(shape)[-2:], dtype)
+    given = (with_one_triangle(x, lower) for x in (a, b))
+    assert_solves_generalized(a, b, kind, gm.eigh(*given, lower=lower, type=kind, tile=8))
+
+
+def test_a_generalized_problem_that_is_split(little_room):
+    a, b = hermitian(40), definite(40)
+    assert_solves_generalized(a, b, 1, gm.eigh(a, b))
+    assert gm.eigh(a, b, subset_by_value=[50, 60])[1].shape == (40, 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "tile"),
+    [((700, 3), "float32", None), ((2, 3, 40), "complex128", None), ((2, 9), "float64", 5)],
+)
+def test_stacks(where, shape, dtype, tile):
+    a = hermitian(shape, dtype) * np.geomspace(1e-20, 1e20, shape[-2], dtype=dtype)[:, None, None]
+    w, v = computed(gm.eigh(with_one_triangle(a, True), tile=tile))
+    assert max(errors(a[at], w[at], v[at]).max() for at in np.ndindex(shape[:-1])) < 40
+    assert_signs(v)
+    np.testing.assert_allclose(gm.eigvalsh(a, subset_by_index=[1, 2]), w[..., 1:3], rtol=1e-2)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 4), (3, 0, 0), (1, 1, 1)])
+def test_stacks_with_hardly_any_entries(shape):
+    for ours, theirs in zip(gm.eigh(np.ones(shape)), np.linalg.eigh(np.ones(shape)), strict=True):
+        assert_matches(ours, theirs)
+
+
+def test_a_subset_of_a_stack_by_value():
+    a = np.array([with_spectrum([1, 2, 3, 9]), with_spectrum([-1, 0, 2, 3])])
+    w, v = computed(gm.eigh(a, subset_by_value=[1.5, 5]))
+    np.testing.assert_allclose(w, [[2, 3], [2, 3]])
+    np.testing.assert_allclose(a @ v, v * w[:, None], atol=1e-13)
+    with pytest.raises(ValueError, match="from 2 to 3 eigenvalues"):
+        gm.eigvalsh(a, subset_by_value=[0.5, 5])
+
+
+@pytest.mark.parametrize("shape", [5, 40, (2, 5)])
+def test_matrices_that_are_refused(little_room, shape):
+    a, b = hermitian(shape), definite(shape)
+    b[..., 3, 3] = -1
+    with pytest.raises(gm.LinAlgError, match=r"not positive definite.*row 3"):
+        gm.wait(gm.eigvalsh(a, b))
+    a[..., 4, 1] = np.inf
+    with pytest.raises(gm.LinAlgError, match="an infinity or a NaN"):
+        gm.wait(gm.eigvalsh(a))
+    with pytest.raises(ValueError, match="check_finite"):
+        gm.wait(gm.eigvalsh(a, lower=False, check_finite=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"b": np.eye(3)}, "order, 4"),
+        ({"b": np.ones((4, 3))}, "square"),
+        ({"type": 4}, "type"),
+        ({"driver": "gvd"}, "driver"),
+        ({"subset_by_index": [0, 4]}, "from 0 to 3"),
+        ({"subset_by_index": [2, 1]}, "from 0 to 3"),
+        ({"subset_by_index": [0.5, 1]}, "integers"),
+        ({"subset_by_index": 2}, "a pair"),
+        ({"subset_by_value": [1, np.nan]}, "a lower and a higher"),
+        ({"subset_by_value": [0, 1], "subset_by_index": [0, 1]}, "not both"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        gm.eigh(np.eye(4), **options)
+
+
+def test_one_device_is_lazy_and_explained():
+    w, _ = gm.eigh(hermitian(30))
+    with gm.profile() as profile:
+        gm.to_numpy(w)
+    assert profile.devices[0].flops == gm.explain(w).flops > 4 * 30**3
+
+
+def test_beyond_the_budget_and_through_a_lost_worker(backend, monkeypatch):
+    """A worker is lost between the two halves of the first split."""
+    budget, n = (4 * 2**20, 230) if backend == "cpu" else (64 * 2**20, 1100)
+    a, original, losses = hermitian(n), _splitting.orthonormalized, []
+
+    def after_a_loss(*arguments, **options):
+        if len(losses) == 1:
+            os.kill(next(iter(cluster.client.run(os.getpid).values())), signal.SIGKILL)
+        losses.append(True)
+        return original(*arguments, **options)
+
+    with cluster_of(backend, 2, budget) as cluster:
+        with gm.profile() as profile:
+            assert_as_accurate_as_lapack(a, gm.eigh(a))
+        assert all(0 < each.peak_bytes <= budget and each.flops for each in profile.devices)
+        monkeypatch.setattr(_splitting, "orthonormalized", after_a_loss)
+        assert_as_accurate_as_lapack(a, gm.eigh(a))
+    assert len(losses) >= 2
+
+
+@pytest.mark.only_on_workers(3)
+def test_parts_are_solved_side_by_side(where, client, little_room):
+    if where.workers != 3:
+        pytest.skip("is about one cluster of each backend")
+    with gm.profile() as profile:
+        gm.eigvalsh(hermitian(48))
+    # Each matrix is one tile, so a second worker has no other arithmetic.
+    assert sum(each.flops > 0 for each in profile.devices) == 2
