@@ -20,10 +20,18 @@ if TYPE_CHECKING:
     from graphmgpu.api._decompositions import polar, qr, svd, svdvals
     from graphmgpu.api._determinants import det, slogdet
     from graphmgpu.api._eigenvalues import eigh, eigvalsh
-    from graphmgpu.api._factorizations import cho_factor, cho_solve, cholesky, lu_factor, lu_solve
+    from graphmgpu.api._factorizations import (
+        cho_factor,
+        cho_inverse,
+        cho_solve,
+        cholesky,
+        lu_factor,
+        lu_solve,
+    )
     from graphmgpu.api._files import load, save
     from graphmgpu.api._least_squares import lstsq
     from graphmgpu.api._linalg import gemm, matmul, solve_triangular
+    from graphmgpu.api._matrix_functions import expm, hermitian_function, pinv
     from graphmgpu.api._preconditioners import preconditioner
     from graphmgpu.api._reports import explain, profile
     from graphmgpu.api._sparse import LocalTriangularSolver, TriangularSolver
@@ -47,6 +55,7 @@ __all__ = [
     "asarray",
     "backward_error",
     "cho_factor",
+    "cho_inverse",
     "cho_solve",
     "cholesky",
     "det",
@@ -54,8 +63,10 @@ __all__ = [
     "eigvalsh",
     "einsum",
     "explain",
+    "expm",
     "from_function",
     "gemm",
+    "hermitian_function",
     "host_empty",
     "inv",
     "load",
@@ -64,6 +75,7 @@ __all__ = [
     "lu_solve",
     "map_batches",
     "matmul",
+    "pinv",
     "polar",
     "preconditioner",
     "profile",
@@ -92,10 +104,11 @@ _MODULES = {
     "graphmgpu.api._decompositions": "polar qr svd svdvals",
     "graphmgpu.api._determinants": "det slogdet",
     "graphmgpu.api._eigenvalues": "eigh eigvalsh",
-    "graphmgpu.api._factorizations": "cho_factor cho_solve cholesky lu_factor lu_solve",
+    "graphmgpu.api._factorizations": "cho_factor cho_inverse cho_solve cholesky lu_factor lu_solve",
     "graphmgpu.api._files": "load save",
     "graphmgpu.api._least_squares": "lstsq",
     "graphmgpu.api._linalg": "gemm matmul solve_triangular",
+    "graphmgpu.api._matrix_functions": "expm hermitian_function pinv",
     "graphmgpu.api._preconditioners": "preconditioner",
     "graphmgpu.api._reports": "explain profile",
     "graphmgpu.api._sparse": "LocalTriangularSolver TriangularSolver",

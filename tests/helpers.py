@@ -79,6 +79,8 @@ OPERATIONS = {
     "svd": (lambda a: gm.svd(a).S, lambda a: np.linalg.svd(a).S),
     "polar": (lambda a: gm.polar(a)[1], lambda a: a),
     "eigh": (lambda a: gm.eigh(a)[0], np.linalg.eigvalsh),
+    "pinv": (gm.pinv, np.linalg.inv),
+    "expm": (lambda a: gm.expm(a) / 1e4, lambda a: scipy.linalg.expm(a) / 1e4),
     "lstsq": (lambda a: gm.lstsq(a, _ones(a))[0], lambda a: np.linalg.solve(a, _ones(a))),
     "backward_error": (lambda a: gm.backward_error(a, _ones(a), _ones(a)), _error),
     "sparse matmul": (lambda b: gm.matmul(_band(b), b), lambda b: _band(b) @ b),

@@ -5,16 +5,17 @@ from itertools import product
 import numpy as np
 
 from graphmgpu.program._operand import Operand
-from graphmgpu.program._program import Program
+from graphmgpu.program._program import Policy, Program
 from graphmgpu.program._steps import URGENT, Value
 from graphmgpu.program.tiling._dense import for_product
 from graphmgpu.program.tiling._triangles import for_inverse
 
 
-def trtri(p: Program, t: Operand, lower: bool, unit: bool) -> None:
-    """X with T X = I, in a third of the work of a solve."""
+def trtri(p: Program, t: Operand, lower: bool, unit: bool, checked: bool) -> None:
+    """X with T X = I, in a third of the work of a solve. If `checked`, a singular T raises."""
     tiling = for_inverse(p.options, t)
-    T, X = p.input("a", t, *tiling.edges, triangular=True), p.result(tiling, triangular=True)
+    T = p.input("a", t, *tiling.edges, triangular=True)
+    X = p.result(tiling, triangular=True, policy=Policy(divisor=T if checked else None))
     unmoved = p.call(Value("unmoved"), np.arange, max(map(len, X.rows)), priority=URGENT)
     for i in X.rows[:: 1 if lower else -1]:
         for j in X.columns:

@@ -10,7 +10,7 @@ from graphmgpu.algorithms._stacks import StackJob
 from graphmgpu.api import _checks as check
 from graphmgpu.api._jobs import on_square
 from graphmgpu.api._stacks import Stackable, sliceable, solved
-from graphmgpu.drivers import _basics, _lu
+from graphmgpu.drivers import _basics, _lu, _systems
 from graphmgpu.graph._array import Array
 from graphmgpu.kernels import _small_systems
 from graphmgpu.kernels._pivots import require_rows
@@ -117,14 +117,38 @@ def cho_solve(
     >>> np.asarray(gm.cho_solve(gm.cho_factor([[4.0, 2.0], [2.0, 10.0]]), [6.0, 12.0]))
     array([1., 1.])
     """
-    c, lower = _pair(c_and_lower, "c_and_lower", "cho_solve((c, True), b)")
-    if isinstance(lower, np.ndarray) and len(np.unique(lower)) < 2:
-        lower = lower.any() if lower.dtype == bool else lower
-    c, lower = check.squares(c, "c"), check.flag(lower, "lower")
+    c, lower = _cholesky_factor(c_and_lower, "cho_solve((c, True), b)")
     tile, finite = options = check.options(tile, check_finite)
     single = partial(on_square, partial(_basics.cho_solve, lower=lower), tile, finite)
     batched, b = partial(_small_systems.cho_solve, lower), check.right_hand_side(b, c)
     return solved("cho-solve", single, batched, _two_triangles, options, c, b)
+
+
+def cho_inverse(c_and_lower: tuple[Any, bool], *, tile: int | None = None) -> Array:
+    """The lazy inverse of a matrix, given the ``(c, lower)`` of `cho_factor` or of SciPy's.
+
+    It takes ⅔ n³ flops, as LAPACK's potri does, and has both triangles. `c` may be a stack.
+
+    Examples
+    --------
+    >>> np.asarray(gm.cho_inverse(gm.cho_factor([[4.0, 2.0], [2.0, 2.0]])))
+    array([[ 0.5, -0.5],
+           [-0.5,  1. ]])
+    """
+    (c, lower), tile = _cholesky_factor(c_and_lower, "cho_inverse((c, True))"), check.tile(tile)
+    single, n = (
+        partial(on_square, partial(_systems.cho_inverse, lower=lower), tile, False),
+        c.shape[-1],
+    )
+    job = StackJob(partial(_small_systems.cho_inverse, lower), (ResultType((n, n)),), 2 * n**3)
+    return Stackable("cho-inverse", single, job)(tile, False, check.solve_dtype(c.dtype), c)[0]
+
+
+def _cholesky_factor(c_and_lower: Any, example: str) -> tuple[Any, bool]:
+    c, lower = _pair(c_and_lower, "c_and_lower", example)
+    if isinstance(lower, np.ndarray) and len(np.unique(lower)) < 2:
+        lower = lower.any() if lower.dtype == bool else lower
+    return check.squares(c, "c"), check.flag(lower, "lower")
 
 
 def lu_factor(

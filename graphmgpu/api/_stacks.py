@@ -40,16 +40,20 @@ class Stackable(NamedTuple):
     batched: StackJob
     #: From the sides of the first matrix, the order by which it counts as small.
     order: Callable[[Sequence[int]], int] = max
+    #: One small matrix is taken as a stack too, since its own operations would be many.
+    batches_one: bool = False
 
     def __call__(
         self, tile: int | None, finite: bool, dtype: DType, *arrays: Any
     ) -> Sequence[Array]:
-        if not (stack := check.stack_shape(*arrays)):
+        if not (stack := check.stack_shape(*arrays)) and not self.batches_one:
             return self.single(*arrays)
         context = context_of(current_client())
         machine, cores = context.machine_for(dtype), [x.shape[-2:] for x in arrays]
         entries = self.batched.entries + sum(map(prod, cores))
         small = is_batched(machine, tile, self.order(cores[0]), entries, dtype.itemsize)
+        if not stack and (0 in cores[0] or not small):
+            return self.single(*arrays)
         if 0 not in stack and 0 in cores[0]:  # all results are alike, and LAPACK would refuse
             first = self.single(*(_matrix(sliceable(x), (0,) * len(stack)) for x in arrays))
             return [kept(da.broadcast_to(value_of(x), stack + x.shape)) for x in first]

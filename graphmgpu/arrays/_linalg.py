@@ -1,15 +1,34 @@
 """The solvers and decompositions of `numpy.linalg` as graphmgpu's, with NumPy's conventions."""
 
 import operator
-from typing import Any
+import warnings
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
 from graphmgpu.api import _checks as check
-from graphmgpu.api import _decompositions, _determinants, _factorizations, _least_squares, _systems
+from graphmgpu.api import (
+    _decompositions,
+    _determinants,
+    _eigenvalues,
+    _factorizations,
+    _least_squares,
+    _systems,
+)
+from graphmgpu.api._arrays import wait
+from graphmgpu.api._matrix_functions import pseudoinverse
 from graphmgpu.arrays._products import powered
 from graphmgpu.arrays._tiles import NotLazy, lazy
 from graphmgpu.graph._array import Array
+
+_UNSET: Any = object()
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
 
 
 def _squares(a: Any) -> Any:
@@ -75,11 +94,82 @@ def qr(a: Any, mode: Any = "reduced") -> Any:
 def svd(
     a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
-    x = _matrices(a)
-    if hermitian or not x.size:
+    if not (x := _matrices(a)).size:
         raise NotLazy
+    if hermitian and not compute_uv:
+        return np.sort(abs(eigvalsh(x)))[..., ::-1]
+    x = _from_lower_triangle(x) if hermitian else x
     return _decompositions.svd(x, bool(full_matrices), bool(compute_uv))
+
+
+def _from_lower_triangle(a: Any) -> Any:
+    (x,) = _as_numpy_computes(lazy(_squares(a)))
+    half = (np.tril(x) + np.tril(x, -1)) / 2  # with half of the diagonal
+    return half + half.mT.conj()
 
 
 def svdvals(x: Any, /) -> Any:
     return svd(x, compute_uv=False)
+
+
+def eigh(a: Any, UPLO: str = "L") -> Any:
+    return EighResult(*_eigenvalues.eigh(_squares(a), lower=_is_lower(UPLO)))
+
+
+def eigvalsh(a: Any, UPLO: str = "L") -> Any:
+    return _eigenvalues.eigvalsh(_squares(a), lower=_is_lower(UPLO))
+
+
+def _is_lower(triangle: str) -> bool:
+    return check.choice(triangle.upper(), "UPLO", {"L": True, "U": False})
+
+
+def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNSET) -> Any:
+    if not (x := _matrices(a)).size:
+        raise NotLazy
+    if rcond is not None and rtol is not _UNSET:
+        raise ValueError("rcond is another name for rtol; pass only one of them")
+    if rcond is None:
+        rcond = 1e-15 if rtol is _UNSET else _usual_rtol(x) if rtol is None else rtol
+    x = _from_lower_triangle(x) if hermitian else x
+    return pseudoinverse(x, 0, _for_each_matrix(rcond))[0]
+
+
+def _usual_rtol(x: Any) -> float:
+    return int(max(x.shape[-2:])) * float(np.finfo(check.solve_dtype(x.dtype)).eps)
+
+
+def _for_each_matrix(tolerance: Any) -> Any:
+    return lazy(tolerance)[..., None] if np.ndim(tolerance) else np.float64(tolerance)
+
+
+def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Any:
+    if tol is not None and rtol is not None:
+        raise ValueError("pass either tol or rtol, and not both")
+    if (x := lazy(A)).ndim < 2:
+        return x.any().astype(int)
+    s = svd(x, compute_uv=False, hermitian=hermitian)
+    if tol is not None:
+        return (s > _for_each_matrix(tol)).sum(axis=-1)
+    return (s > s[..., :1] * _for_each_matrix(_usual_rtol(x) if rtol is None else rtol)).sum(
+        axis=-1
+    )
+
+
+def cond(x: Any, p: Any = None) -> Any:
+    if p is None or p in (2, -2):
+        s = svdvals(x)
+        above, below = (s[..., -1], s[..., 0]) if p == -2 else (s[..., 0], s[..., -1])
+        with np.errstate(all="ignore"):
+            return np.where(below > 0, above / below, np.inf)[()]
+    if not (a := lazy(_squares(x))).size:
+        raise NotLazy
+    (a,) = _as_numpy_computes(a)
+    norm = partial(np.linalg.norm, ord=p, axis=(-2, -1))
+    try:
+        with warnings.catch_warnings(action="ignore", category=scipy.linalg.LinAlgWarning):
+            return wait(norm(a) * norm(inv(a)))
+    except np.linalg.LinAlgError:
+        if a.ndim > 2:  # only NumPy goes on to the other matrices
+            raise NotLazy from None
+        return wait(norm(a)) + np.inf

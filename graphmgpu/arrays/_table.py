@@ -94,6 +94,11 @@ _PRODUCTS = {
     "linalg.qr": _linalg.qr,
     "linalg.svd": _linalg.svd,
     "linalg.svdvals": _linalg.svdvals,
+    "linalg.eigh": _linalg.eigh,
+    "linalg.eigvalsh": _linalg.eigvalsh,
+    "linalg.pinv": _linalg.pinv,
+    "linalg.cond": _linalg.cond,
+    "linalg.matrix_rank": _linalg.matrix_rank,
 }
 
 _ENTRYWISE = {
@@ -279,9 +284,8 @@ datetime_as_string frombuffer fromfile fromiter fromstring genfromtxt geomspace 
 intersect1d is_busday ix_ lexsort loadtxt logspace min_scalar_type packbits place poly polyadd
 polyder polydiv polyfit polyint polymul polysub polyval real_if_close require resize roots save
 savetxt savez savez_compressed setdiff1d setxor1d sort_complex trapezoid trim_zeros unique_all
-unique_counts unique_inverse unique_values unpackbits unwrap vander linalg.cond linalg.cross
-linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh linalg.matrix_rank linalg.pinv
-linalg.tensorinv linalg.tensorsolve char.* strings.* lib.recfunctions.* lib.scimath.*
+unique_counts unique_inverse unique_values unpackbits unwrap vander linalg.cross linalg.eig
+linalg.eigvals linalg.tensorinv linalg.tensorsolve char.* strings.* lib.recfunctions.* lib.scimath.*
 polynomial.polynomial.* ndarray.byteswap ndarray.dump ndarray.dumps ndarray.tobytes ndarray.tofile
 ndarray.tolist"""
 

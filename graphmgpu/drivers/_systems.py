@@ -56,6 +56,13 @@ def inverse(a: Matrix, *, structure: Structure, lower: bool) -> Matrix:
     return after(_condition_check(factors, probes, factors.solve(probes)), factors.inverse())
 
 
+def cho_inverse(c: Matrix, *, lower: bool, checked: bool = True) -> Matrix:
+    """W^H W, with W = inv(L). If `checked`, a zero on the factor's diagonal raises."""
+    w = _inverted(c, lower=lower, checked=checked and 0 not in c.shape)
+    own, conjugate = options(tile=max(1, *w.chunks[0] or ()), on_device=False), w.dtype.kind == "c"
+    return run("inverse", own, syrk, w if lower else w.H, conjugate=conjugate, lower=True)
+
+
 def checked_lu_factor(a: Matrix) -> tuple[Matrix, Matrix]:
     """As `lu_factor`, but the pivots wait for the error or the warning that `solve` would give."""
     columns = block_columns(a)
@@ -116,8 +123,8 @@ def _factored(a: Matrix, structure: Structure, lower: bool, in_order: bool = Fal
     return _Lu(block_columns(full), in_order, full)
 
 
-def _inverted(t: Matrix, *, lower: bool, unit: bool = False) -> Matrix:
-    return run("invert", options(), trtri, t, lower=lower, unit=unit)
+def _inverted(t: Matrix, *, lower: bool, unit: bool = False, checked: bool = False) -> Matrix:
+    return run("invert", options(), trtri, t, lower=lower, unit=unit, checked=checked)
 
 
 class _Triangle:
@@ -148,17 +155,7 @@ class _Cholesky(_Triangle):
         return cho_solve(self._factor, b, lower=self._lower)
 
     def inverse(self) -> Matrix:
-        """W^H W, with W = inv(L)."""
-        w = _inverted(self._factor, lower=self._lower)
-        own = options(tile=max(w.chunks[0] or ()), on_device=False)
-        return run(
-            "inverse",
-            own,
-            syrk,
-            w if self._lower else w.H,
-            conjugate=w.dtype.kind == "c",
-            lower=True,
-        )
+        return cho_inverse(self._factor, lower=self._lower, checked=False)
 
 
 class _Lu(_Triangle):

@@ -46,6 +46,14 @@ def cho_solve(lower: bool, batched: Batched, c: Tile, b: Tile) -> Outcome:
     return Outcome(x, singular=_first_zero(c))
 
 
+def cho_inverse(lower: bool, batched: Batched, c: Tile) -> Outcome:
+    return cho_solve(lower, batched, c, _identities(c))
+
+
+def _identities(a: Tile) -> Tile:
+    return np.broadcast_to((diagonal_numbers(a) == 0).astype(a.dtype), a.shape)
+
+
 _CHOLESKY_OPS: dict[bool, tuple[Op, Op]] = {True: ("N", "C"), False: ("C", "N")}
 
 
@@ -72,7 +80,7 @@ def solve(
     """With no `b`, the inverses."""
     a, outcome = whole(a, structure, lower), Outcome(None)
     if b is None:
-        b = np.broadcast_to((diagonal_numbers(a) == 0).astype(a.dtype), a.shape)
+        b = _identities(a)
     if structure not in ("positive", *TRIANGULAR) and (at_once := batched.gesv(a, b)) is not None:
         return at_once
     a, b, sizes, largest = _in_range(a, b)
