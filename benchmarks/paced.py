@@ -6,7 +6,7 @@ For other jobs, run `python -m benchmarks.paced nodes-8x8 64 cholesky:303555 lu:
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from math import ceil
+from math import ceil, inf
 from typing import Any
 
 import click
@@ -15,7 +15,7 @@ import dask
 from benchmarks.pacing import paced_cluster, paced_seconds
 from benchmarks.scaling import KINDS, NAMES, cut_down, predicted
 from graphmgpu._cli._imagined import Kind
-from graphmgpu.program._hardware import Scheduling
+from graphmgpu.program._hardware import Hardware, Scheduling
 
 #: Seconds of the real clock for each task. Two busy cores then keep up with dask and its workers.
 _PER_TASK = 0.06
@@ -23,20 +23,25 @@ _PER_TASK = 0.06
 _ORDERS = 101_777, 218_534
 
 
+def _as_paced(hardware: Hardware, slowed: int) -> Hardware:
+    """dask is not slowed, so by the paced clock it is faster. Tokens never spill over the bus."""
+    faster = Scheduling(*(seconds / slowed for seconds in hardware.scheduling))
+    workers = (each._replace(rates=each.rates._replace(bus=inf)) for each in hardware.workers)
+    return replace(hardware, scheduling=faster, workers=tuple(workers))
+
+
 def _table(
     name: str, gpus: int, jobs: Iterable[tuple[Kind, int]], per_task: float
 ) -> Iterator[str]:
     yield f"`{name}`, one run each on {os.cpu_count()} cores with dask {dask.__version__}.\n"
-    yield "| GPUs | n | job | slowed by | load | predicted | predicted for this clock | paced |"
+    yield "| GPUs | n | job | slowed by | load | predicted | predicted for this run | paced |"
     yield "|---" * 8 + "|"
     hardware = cut_down(name, gpus)
     with paced_cluster(hardware.machine) as client:
         for kind, n in jobs:
             job = predicted(hardware, kind, n)
             slowed = ceil(per_task * job.tasks / job.seconds)
-            # dask itself is not slowed, so by this clock it is faster than the model says.
-            faster = Scheduling(*(seconds / slowed for seconds in hardware.scheduling))
-            like = predicted(replace(hardware, scheduling=faster), kind, n) if slowed > 1 else job
+            like = predicted(_as_paced(hardware, slowed), kind, n)
             speed = job.seconds / paced_seconds(client, hardware, kind, n, slowed)
             shares = (f"{x:.0%}" for x in (job.efficiency, like.efficiency, speed * job.efficiency))
             cells = gpus, n, NAMES[kind], slowed, f"{os.getloadavg()[0]:.1f}", *shares
