@@ -113,7 +113,8 @@ class MemoryBudget:
         room = min(self.replica_bytes)
         across = ceil(len(self._result.columns) * grid_rows / machine.workers)
         right = across * self._right_tile * (grid_rows - 1) // grid_rows
-        if updates * (right + self._left_tile * (2 if right else 1)) <= room:
+        is_cut = machine.hosts and updates > min(self.panel_lengths)  # and would wait for relays
+        if updates * (right + self._left_tile * (2 if right else 1)) <= room and not is_cut:
             return None
         if machine.cuda and self._result_bytes // machine.workers > stored_bytes(machine.budget):
             return None  # the sums would spill at every update

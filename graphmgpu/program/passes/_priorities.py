@@ -50,7 +50,8 @@ def choose_strategy(
     # The workers are many and wait for each other, so their work is balanced.
     if waits_for_host or not (machine.hosts and look_ahead):
         short = max(2, ceil(updates / _HELPED_EARLY_TASKS))  # they gain more than a long look-ahead
-        return Order.BALANCED, rule.at_most(short, look_ahead=2) if starved else rule
+        is_uneven = starved or made.matrix.triangular
+        return Order.BALANCED, rule.at_most(short, look_ahead=2) if is_uneven else rule
     # Between hosts a task takes long to send and to feed, so older updates share longer tasks.
     if machine.has_many_hosts and _helpers_need_relays(machine, made, owners):
         return Order.ONE_AT_A_TIME, rule.at_most(8, look_ahead=2, doubling=True)
