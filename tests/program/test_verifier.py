@@ -212,7 +212,7 @@ VALID = [
     lambda p: syrk(p, B, conjugate=False),
     lambda p: trsm(p, A, B, lower=False, trans="N", unit=False),
     lambda p: cholesky(p, A, lower=True),
-    lambda p: trtri(p, A, lower=True, unit=False),
+    lambda p: trtri(p, A, lower=True, unit=False, checked=True),
     lambda p: trmm(p, A, B, lower=True),
     lambda p: lu(p, A),
 ]
