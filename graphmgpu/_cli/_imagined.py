@@ -9,11 +9,16 @@ import dask.array as da
 
 from graphmgpu.algorithms._gemm import gemm
 from graphmgpu.drivers._basics import cholesky, solve_triangular
+from graphmgpu.drivers._eigh import eigh
 from graphmgpu.drivers._lu import lu_factor
 from graphmgpu.drivers._matrix import drive
+from graphmgpu.drivers._polar import polar
 from graphmgpu.drivers._qr import qr
+from graphmgpu.drivers._splitting import Subset
+from graphmgpu.drivers._svd import svd
 from graphmgpu.graph._array import as_array
 from graphmgpu.graph._layers import data_in
+from graphmgpu.kernels._eigen import Problem
 from graphmgpu.plan._data import InPlace
 from graphmgpu.plan._recording import run
 from graphmgpu.program._dtypes import DType
@@ -26,7 +31,9 @@ from graphmgpu.report._outline import Nowhere
 from graphmgpu.runtime.dask._context import Context
 from graphmgpu.runtime.dask._graphs import new_graph
 
-Kind = Literal["matmul", "solve-triangular", "cholesky", "lu", "qr"]
+Kind = Literal["matmul", "solve-triangular", "cholesky", "lu", "qr", "eigh", "svd", "polar"]
+#: Their one operand may have any width.
+RECTANGULAR = "qr", "svd", "polar"
 
 
 def imagined_operand(options: Options, shape: tuple[int, int], resident: bool) -> Operand:
@@ -50,13 +57,21 @@ def imagined_job(
     machine: Machine,
     tile: int | None = None,
 ) -> da.Array:
-    """On a square matrix. A product and a solve take another of `width` columns, QR only that."""
+    """On a square matrix. A product and a solve take another of `width` columns, and those that are
+    `RECTANGULAR` only that. Of several results, it gives one that needs all of the work.
+    """
     options, context = Options(machine, dtype, tile), Context(machine, True, True)
     a, b = (imagined_operand(options, (n, columns), resident) for columns in (n, width))
     if kind == "matmul":
         return as_array(run(kind, options, gemm, a, b))
-    driver: Any = {"cholesky": cholesky, "lu": lu_factor, "qr": qr}.get(kind)
-    operands = [b] if kind == "qr" else [a] if driver else [a, b]
-    return as_array(
-        drive(driver or partial(solve_triangular, lower=True), operands, context, options)[0]
-    )
+    drivers: dict[Kind, Any] = {
+        "solve-triangular": partial(solve_triangular, lower=True),
+        "cholesky": cholesky,
+        "lu": lu_factor,
+        "qr": qr,
+        "eigh": lambda x: eigh(x, problem=Problem(), wanted=Subset(range(n)))[1],
+        "svd": svd,
+        "polar": lambda x: polar(x)[1],
+    }
+    operands = [b] if kind in RECTANGULAR else [a, b] if kind == "solve-triangular" else [a]
+    return as_array(drive(drivers[kind], operands, context, options, imagined=True)[0])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 import click
@@ -12,9 +13,17 @@ import numpy as np
 from graphmgpu._cli import _options
 from graphmgpu._cli._running import CommandJob, Files, run
 from graphmgpu.api import _checks as check
-from graphmgpu.api import _factorizations, _least_squares, _linalg, _systems
+from graphmgpu.api import (
+    _decompositions,
+    _eigenvalues,
+    _factorizations,
+    _least_squares,
+    _linalg,
+    _systems,
+)
 from graphmgpu.api._arrays import wait
 from graphmgpu.api._jobs import driven
+from graphmgpu.drivers._eigh import flops_of
 from graphmgpu.drivers._systems import checked_lu_factor
 from graphmgpu.files._loading import GROUPS, located, split_name
 from graphmgpu.files._text import THOUSANDS
@@ -275,4 +284,52 @@ def lstsq(rcond: float | None, **files: Any) -> None:
     run(Files(**files), build, square=False, dense=True, same_rows=True)
 
 
-COMMANDS = matmul, solve_triangular, cholesky, lu, solve, lstsq
+@click.command(epilog=_FORMATS)
+@click.argument("a")
+@_job_options
+@click.option("--upper", is_flag=True, help="Read the upper triangle of A, not the lower.")
+@click.option("--values-only", is_flag=True, help="Give only w, as a single array.")
+@click.option(
+    "--subset",
+    nargs=2,
+    metavar="FIRST LAST",
+    type=click.IntRange(min=0),
+    help="Give only the eigenvalues with these numbers, counted from 0 at the least.",
+)
+def eigh(upper: bool, values_only: bool, subset: tuple[int, int] | None, **files: Any) -> None:
+    """Find the eigenvalues w and eigenvectors v of a symmetric or Hermitian A. The output has both
+    arrays, and so is .zarr, .h5 or .npz. A sparse A is made dense.
+    """
+    names = () if values_only else ("v", "w")
+
+    def build(a: Any, _: None) -> CommandJob:
+        x = _eigenvalues.eigh(a, lower=not upper, eigvals_only=values_only, subset_by_index=subset)
+        flops = flops_of(a.shape[0], not values_only) * (4 if a.dtype.kind == "c" else 1)
+        return CommandJob(dict(zip(names, x[::-1], strict=True)) if names else x, flops)
+
+    run(Files(**files, b=None, b_columns=None), build, square=True, dense=True, names=names)
+
+
+@click.command(epilog=_FORMATS)
+@click.argument("a")
+@_job_options
+@click.option(
+    "-k", metavar="K", type=click.IntRange(min=1), help="Give only the K largest singular values."
+)
+@click.option("--values-only", is_flag=True, help="Give only s, as a single array.")
+def svd(k: int | None, values_only: bool, **files: Any) -> None:
+    """Find the singular value decomposition of A. The output has the arrays u, s and vh, and so is
+    .zarr, .h5 or .npz. A sparse A is made dense.
+    """
+    names = () if values_only else ("u", "s", "vh")
+
+    def build(a: Any, _: None) -> CommandJob:
+        a = a[:, None] if a.ndim == 1 else a
+        x = _decompositions.svd(a, k=k, compute_uv=not values_only)
+        flops = 4 * prod(a.shape) * (k or min(a.shape[-2:])) * (4 if a.dtype.kind == "c" else 1)
+        return CommandJob(dict(zip(names, x, strict=True)) if names else x, flops)
+
+    run(Files(**files, b=None, b_columns=None), build, square=False, dense=True, names=names)
+
+
+COMMANDS = matmul, solve_triangular, cholesky, lu, solve, lstsq, eigh, svd

@@ -83,7 +83,7 @@ def topology(config: str | None) -> None:
     "--width",
     metavar="N",
     type=click.IntRange(min=1),
-    help="B's columns, or A's for qr. Default: --size.",
+    help="B's columns, or A's for qr, svd and polar. Default: --size.",
 )
 @click.option("--dtype", type=click.Choice(_DTYPES), default="float64", show_default=True)
 @click.option(
@@ -109,7 +109,7 @@ def explain(
     """Predict a job's time, memory and bytes, on a described machine or on this one."""
     if machine and config:
         raise click.UsageError("give either --machine or --config")
-    if width and job in ("cholesky", "lu"):
+    if width and job in ("cholesky", "lu", "eigh"):
         raise click.UsageError(f"{job} has no B; leave out --width")
     if machine:
         hardware = described(machine)

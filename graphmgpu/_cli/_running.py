@@ -91,7 +91,7 @@ def run(
         _check_profile(Path(files.profile), files)
     a, _, commas = files.read(files.a, files.columns)
     b = files.read(files.b, files.b_columns, commas).array if files.b is not None else None
-    turn_a, turn_b = _orientation(a.shape, (a if b is None else b).shape, files, square, same_rows)
+    turn_a, turn_b = _orientation(a.shape, None if b is None else b.shape, files, square, same_rows)
     a = in_memory(a, f"{files.a}: the dense matrix") if dense else a
     b = in_memory(b, f"{files.b}: the dense matrix")
 
@@ -137,14 +137,16 @@ def _check_profile(path: Path, files: Files) -> None:
 
 
 def _orientation(
-    a: tuple[int, ...], b: tuple[int, ...], files: Files, square: bool, same_rows: bool
+    a: tuple[int, ...], b: tuple[int, ...] | None, files: Files, square: bool, same_rows: bool
 ) -> tuple[bool, bool]:
     """Whether to transpose each. A lone row or column is turned if it does not fit as it is."""
-    for name, shape in (files.a, a), (files.b, b):
+    for name, shape in (files.a, a), (files.b, a if b is None else b):
         if not shape or ((square or same_rows) and len(shape) > 2):
             raise ValueError(f"{name} has shape {shape}; give a vector or a matrix")
     if square and (len(a) != 2 or a[0] != a[1]):
         raise ValueError(f"{files.a} has shape {a}; give a square matrix")
+    if not b:
+        return False, False
     inner = b[-2] if len(b) > 1 else b[0]
     rows, turned = (a[0], (1, inner)) if same_rows else (a[-1], (inner, 1))
     if rows == inner:

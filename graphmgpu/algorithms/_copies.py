@@ -21,6 +21,9 @@ from graphmgpu.program.tiling._dense import for_distribution, for_rows, for_squa
 from graphmgpu.program.tiling._edges import Tiling, edges_of
 
 _CAVEAT = "The time of QR and the SVD on one device is not known, and is left out."
+_ITERATING = (
+    "Iterations are counted with the steps that a random matrix takes, and no pause between."
+)
 
 
 def distribute(p: Program, x: Operand) -> None:
@@ -82,7 +85,7 @@ def from_indices(p: Program, function: Callable[..., Any], shape: Shape) -> None
     R = p.result(_usual_tiling(p, shape))
     for i, j in product(R.rows, R.columns):
         size = len(i) * len(j) * p.options.dtype.itemsize
-        effort = Effort(touched=size, scratch=size)
+        effort = Effort(touched=size, scratch=size, caveat=_ITERATING)
         p.call(R[i, j], _copies.from_indices, function, i.start, j.start, effort=effort)
 
 

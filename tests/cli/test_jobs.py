@@ -172,6 +172,27 @@ def test_lu_judges_its_matrix_as_solve_does(command, kind):
     assert (warned.exit_code, "Ill-conditioned" in warned.stderr) == (0, True), warned.stderr
 
 
+def test_eigenvalues(command):
+    a = np.triu(random((12, 12), "complex128"), 1) + np.diag(np.arange(12))
+    done = command("eigh a.mtx --upper -o f.zarr", a_mtx=scipy.sparse.csr_array(a))
+    assert (done.exit_code, done.stderr[:16]) == (0, "12x12 complex128"), done.stderr
+    w, v = (np.asarray(gm.load("f.zarr", name=name)) for name in "wv")
+    np.testing.assert_allclose(np.triu((v * w) @ v.conj().T), a, atol=1e-13)
+    done = command("eigh a.mtx --upper --values-only --subset 9 11")
+    np.testing.assert_allclose([*map(float, done.stdout.split())], w[9:])
+
+
+def test_singular_values(command):
+    a = random((20, 3)) @ random((3, 9))
+    for options, k in ("", 9), ("-k 3", 3):
+        done = command(f"svd a.csv {options} -o f.npz", a_csv=a)
+        assert done.exit_code == 0, done.stderr
+        u, s, vh = (np.load("f.npz")[name] for name in ("u", "s", "vh"))
+        assert s.shape == (k,)
+        np.testing.assert_allclose((u * s) @ vh, a, atol=1e-12)
+    assert command("svd v.csv --values-only", v_csv="3\n4\n").stdout.split() == ["5.0"]
+
+
 def test_factors_that_scipy_made(command):
     h5py, b = pytest.importorskip("h5py"), random(9, seed=1)
     lu, piv = scipy.linalg.lu_factor(a := random((9, 9)))
@@ -227,6 +248,9 @@ def test_the_backward_error_of_a_wrong_solution(form):
         ("lu a.csv", "the results lu, piv need a file"),
         ("lu a.csv -o f.npy", "f.npy: .npy holds one array"),
         ("lu a.csv -o f.zarr", "a.csv has shape .*square"),
+        ("eigh a.csv -o f.zarr", "a.csv has shape .*square"),
+        ("svd a.csv", "the results u, s, vh need a file"),
+        ("svd a.csv -k 3 -o f.zarr", "no side below 3"),
         ("solve a.csv", "give the two files A and B, or --factor"),
         ("solve --factor f.zarr a.csv a.csv", "give the two files A and B, or --factor"),
         ("solve --factor a.csv a.csv", "a.csv: --factor takes the output of lu"),
