@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import scipy.sparse
-from distributed import wait
+from distributed import Future, futures_of, wait
 from distributed.core import ConnectionPool
 from helpers import cluster_of, eventually, hosted, random, shared_files, short_logs
 
@@ -92,6 +92,20 @@ def test_a_loop_of_several_arrays_survives_a_worker_without_its_history(backend)
             os.kill(pid, signal.SIGKILL)
         for got, value in zip((x, y), expected, strict=True):
             np.testing.assert_allclose(gm.to_numpy(got), value, atol=1e-12)
+
+
+def test_a_checkpoint_is_restored_on_the_worker_that_first_made_it():
+    """That worker has a record of the task with its former inputs, as it holds a later result."""
+    with cluster_of("cpu", 1) as cluster:
+        tasks = cluster.client.cluster.scheduler.tasks
+        x = gm.wait(gm.wait(gm.to_device(random((4, 4))) + 1) * 2)
+        (key,) = (future.key for future in futures_of(x))
+        eventually(lambda: not tasks[key].dependencies)
+        later, expected = cluster.client.submit(np.max, *futures_of(x)), gm.to_numpy(x).sum()
+        wait(later)
+        del x
+        eventually(lambda: tasks[key].state == "released")
+        assert cluster.client.submit(np.sum, Future(key, cluster.client)).result(5) == expected
 
 
 def test_a_loop_with_few_descriptors():

@@ -1,13 +1,16 @@
 """Bounds on what dask remembers of finished jobs."""
 
 from collections import deque
+from collections.abc import Collection
 from typing import Any
 
+from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin, Worker
 
 _UNNAMED = ("default",)
 _MOST_METRICS = 500
 _SWEEP_EVERY = 128  # tasks
+_NOT_STARTED = "released", "fetch", "flight", "missing"
 
 
 class ShortHistory(SchedulerPlugin):
@@ -74,3 +77,13 @@ def forget_finished(worker: Worker) -> None:
             reader.dependencies.discard(task)
         task.dependents.clear()
     state._transitions(dict.fromkeys(finished, "forgotten"), stimulus_id="graphmgpu-forget")
+
+
+def forget_former_inputs(worker: Worker, key: Key, inputs: Collection[Key]) -> None:
+    """For a task that a worker is told to run. If it has run there before, and a checkpoint has
+    since taken its place, the worker's record would have it wait for inputs that no longer exist.
+    """
+    if (task := worker.state.tasks.get(key)) and task.state in _NOT_STARTED:
+        for former in [each for each in task.dependencies if each.key not in inputs]:
+            task.dependencies.remove(former)
+            former.dependents.discard(task)

@@ -1,6 +1,6 @@
 """Where a dask worker is made to use our routes and to leave spilled tiles where they are.
 
-dask still decides what is fetched, from whom and when. This replaces three methods of one worker,
+dask still decides what is fetched, from whom and when. This replaces four methods of one worker,
 which are not public API.
 """
 
@@ -26,7 +26,7 @@ from distributed.worker_state_machine import (
 )
 
 from graphmgpu.runtime.dask._health import Health
-from graphmgpu.runtime.dask._history import forget_finished, trim_metrics
+from graphmgpu.runtime.dask._history import forget_finished, forget_former_inputs, trim_metrics
 from graphmgpu.runtime.dask._links import Links
 from graphmgpu.runtime.dask._losses import UNDELIVERED
 from graphmgpu.runtime.dask._other_tasks import is_ours
@@ -75,6 +75,8 @@ class Hooks:
         self.bytes_by_route: Counter[str] = Counter()
         vars(worker).update(gather_dep=self._gather_dep, execute=self._execute)
         worker.handlers["get_data"] = self._get_data
+        self._dasks_compute_task = worker.stream_handlers["compute-task"]
+        worker.stream_handlers["compute-task"] = self._compute_task
         for name in "distributed.worker", "distributed.worker.state_machine":
             logging.getLogger(name).addFilter(partial(_is_news, ref(worker)))
 
@@ -82,6 +84,7 @@ class Hooks:
         worker = self._worker
         del worker.gather_dep, worker.execute
         worker.handlers["get_data"] = worker.get_data
+        worker.stream_handlers["compute-task"] = self._dasks_compute_task
         self._health.close()
         self.links.close()
         self._transport.close()
@@ -166,6 +169,10 @@ class Hooks:
         for key in keys:
             await until_made(on_device.get(key))
         return await self._worker.get_data(comm, keys, who, serializers)
+
+    def _compute_task(self, **message: Any) -> None:
+        forget_former_inputs(self._worker, message["key"], message["who_has"])
+        self._dasks_compute_task(**message)
 
     async def _execute(self, key: Key, *, stimulus_id: str) -> StateMachineEvent:
         worker, start = self._worker, monotonic()

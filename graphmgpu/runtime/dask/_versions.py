@@ -33,7 +33,8 @@ _PRIVATE_PARTS = {
         "Security.extra_conn_args SpecCluster._close SpecCluster._correct_state "
         "SpecCluster._correct_state_internal SpecCluster()._created Worker._get_cause "
         "Worker._update_metrics_received_data Worker().digests_max Worker().digests_total "
-        "Worker.execute Worker.gather_dep Worker.get_data Worker().handlers Worker().preloads"
+        "Worker.execute Worker.gather_dep Worker.get_data Worker().handlers Worker().preloads "
+        "Worker().stream_handlers"
     ),
     "distributed.active_memory_manager": (
         "ActiveMemoryManagerExtension().policies ReduceReplicas.run"
