@@ -17,18 +17,26 @@ import scipy.linalg
 
 import graphmgpu as gm
 
-OF_SCIPY = "solve_triangular cholesky cho_factor cho_solve lu_factor lu_solve solve inv det".split()  # noqa: SIM905
-OF_NUMPY = ["solve", "inv", "det", "slogdet", "cholesky", "qr", "svd", "lstsq"]
+OF_SCIPY = """solve_triangular cholesky cho_factor cho_solve lu_factor lu_solve solve inv det
+eigh eigvalsh svdvals polar expm pinv""".split()  # noqa: SIM905
+OF_NUMPY = """solve inv det slogdet cholesky qr svd svdvals lstsq eigh eigvalsh pinv cond
+matrix_rank""".split()  # noqa: SIM905
 
 #: By module, the tests that are about those functions.
 SUITES = {
-    "scipy.linalg.tests.test_basic": r"Test(Solve|SolveTriangular|Inv|Det)::"
-    r"|TestOverwrite::test_(solve|solve_triangular|inv|det)$",
+    "scipy.linalg.tests.test_basic": r"Test(Solve|SolveTriangular|Inv|Det|Pinv)::"
+    r"|TestOverwrite::test_(solve|solve_triangular|inv|det|pinv)$",
+    "scipy.linalg.tests.test_decomp": r"Test(Eigh|SVDVals)::"
+    r"|TestOverwrite::test_(eigh|eigvalsh|svdvals)$",
+    "scipy.linalg.tests.test_decomp_polar": "",
+    "scipy.linalg.tests.test_matfuncs": r"TestExpM::",
     "scipy.linalg.tests.test_decomp_cholesky": r"TestCho(lesky|Factor)::|TestOverwrite::(?!.*band)",
     "scipy.linalg.tests.test_decomp_lu": r"TestLU(Factor|Solve)::",
     "scipy.linalg.tests.test_batch": r"test_(solve|lu_solve|cho_solve|solve_triangular)\["
-    r"|\b(inv|det|lu_factor)\b|test_ldl_cholesky\[.*out[02]",
-    "numpy.linalg.tests.test_linalg": r"Test(Solve|Inv|Det|Cholesky|QR|SVD|Lstsq)::",
+    r"|\b(inv|det|lu_factor|expm|svdvals)\b|test_(eigh|eigvalsh|polar|pinv)\["
+    r"|test_ldl_cholesky\[.*out[02]",
+    "numpy.linalg.tests.test_linalg": r"Test(Solve|Inv|Det|Cholesky|QR|SVD|SVDHermitian|Lstsq)::"
+    r"|Test(Eigh|Eigvalsh|EighCases|EigvalshCases|Pinv|PinvHermitian|Cond|MatrixRank)::",
     "numpy._core.tests.test_multiarray": r"TestMatmul(Operator)?::",
 }
 
@@ -54,22 +62,19 @@ def in_place_of_scipys(name):
     @wraps(ours)
     def function(*arguments, **options):
         bound = inspect.signature(ours).bind(*arguments, **options)
-        bound.arguments.setdefault("check_finite", True)  # SciPy's default
+        if "check_finite" in bound.signature.parameters:
+            bound.arguments.setdefault("check_finite", True)  # SciPy's default
         return computed(ours(*bound.args, **bound.kwargs))
 
     return function
 
 
 def is_offered(theirs, *arguments, **options):
-    """A test goes through several modes. Those that we lack are left to NumPy."""
-    if theirs.__name__ not in ("qr", "svd"):
+    """A test goes through several modes of QR. Those that we lack are left to NumPy."""
+    if theirs.__name__ != "qr":
         return True
     (bound := inspect.signature(theirs).bind(*arguments, **options)).apply_defaults()
-    given = bound.arguments
-    if "mode" in given:
-        return given["mode"] in ("reduced", "r")
-    square = len(set(np.shape(given["a"])[-2:])) == 1
-    return square or not (given["full_matrices"] and given["compute_uv"])
+    return bound.arguments["mode"] in ("reduced", "complete", "r")
 
 
 def on_our_arrays(theirs):

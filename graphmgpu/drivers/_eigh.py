@@ -25,9 +25,14 @@ _LARGEST_ON_A_GPU, _WORKSPACE = 23_000, 4
 
 def eigh(a: Matrix, b: Matrix | None = None, *, problem: Problem, wanted: Subset) -> list[Matrix]:
     """The wanted eigenvalues in ascending order, with their vectors if the problem has those."""
-    if b is None or 0 in a.shape:
+    if not fits_one_device(n := a.shape[0]):
+        job().reserve((KEPT_MATRICES + bool(b)) * n * n * options().dtype.itemsize)
+    if b is None or not n:
         return _standard(a, problem, wanted)
-    factor = cholesky(b, lower=True) if problem.lower else cholesky(b).H  # B = L L^H
+    factor = cholesky(b, lower=problem.lower)
+    if wanted.is_by_value or not fits_one_device(n):  # it is read before and after
+        (factor,) = wait(factor)
+    factor = factor if problem.lower else factor.H  # B = L L^H
     a = completed(a, "hermitian", lower=problem.lower)
     if problem.kind == 1:
         half = solve_triangular(factor, a, lower=True)
@@ -53,7 +58,6 @@ def flops_of(n: int, vectors: bool) -> int:
 def _standard(a: Matrix, problem: Problem, wanted: Subset) -> list[Matrix]:
     n, real = a.shape[0], np.finfo(options().dtype).dtype
     if not fits_one_device(n):
-        job().reserve(KEPT_MATRICES * n * n * options().dtype.itemsize)
         values, vectors = _by_splitting(a, problem, wanted)
     elif not wanted.is_by_value:
         return _on_one_device(a, problem, wanted.numbers)
@@ -84,12 +88,10 @@ def _by_splitting(a: Matrix, problem: Problem, wanted: Subset) -> tuple[HostArra
     n, real = a.shape[0], np.finfo(options().dtype).dtype
     (a,) = wait(completed(a, "hermitian", lower=problem.lower))
     scale = float(unit_scales(frobenius_norm(a)))
-    (a,), wanted = (
-        wait(a * scale),
-        wanted._replace(low=wanted.low * scale, high=wanted.high * scale),
-    )
-    parts = split(a, wanted, vectors=problem.vectors, fits=fits_one_device)
+    wanted = wanted._replace(low=wanted.low * scale, high=wanted.high * scale)
+    parts = [Part(range(n), wait(a * scale)[0])]
     del a
+    parts = split(parts, wanted, vectors=problem.vectors, fits=fits_one_device)
     with stage("solving the parts"):
         values, vectors = _solved(parts, problem, wanted.numbers)
     # Where a split runs through a cluster, rounding errors may leave its two sides out of order.

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec
 import numpy as np
 
 from graphmgpu.algorithms._batches import batches
-from graphmgpu.algorithms._copies import download, scalar
+from graphmgpu.algorithms._copies import distribute, download, scalar
 from graphmgpu.algorithms._elementwise import elementwise
 from graphmgpu.algorithms._gemm import gemm, syrk
 from graphmgpu.backends._base import HostArray
@@ -87,8 +87,13 @@ class Job:
     is_imagined: bool = False
 
     def reserve(self, size: int) -> None:
-        """For a driver that waits: it will keep so many bytes of results at a time."""
-        if self.is_trial and not self.options.machine.can_keep(size):
+        """For a driver that waits: it will keep so many bytes of results at a time. If the devices
+        lack that room, a cluster's workers spill. With no cluster, even a job whose operands are on
+        the GPU starts again in host memory.
+        """
+        machine = self.options.machine
+        cannot_spill = machine.cuda and self.options.on_device and not self.context.clustered
+        if (self.is_trial or cannot_spill) and not machine.can_keep(size):
             raise _NoRoom
 
     def settle(self, results: Sequence[Operand]) -> None:
@@ -187,18 +192,28 @@ def drive(
         own_options = replace(given, on_device=resident)
         own = Job(context, own_options, operands, on_device, is_trial, imagined)
         with running(own), stage(""):
+            taken = [*map(Matrix.of, operands)]
+            if on_device and not resident:
+                taken = [_on_host(_distributed(x)) if x.on_device else x for x in taken]
             with within(checks=_finite_checks(operands) if finite else ()):
-                results = driver(*map(Matrix.of, operands))
+                results = driver(*taken)
             own.settle(results := [results] if isinstance(results, Matrix) else results)
-            return [_downloaded(x) if x.on_device and not on_device else x for x in results]
+            if on_device and not resident:
+                return [x if x.on_device else _distributed(x) for x in results]
+            return [*results] if on_device else [*map(_on_host, results)]
 
     with suppress(_NoRoom):
         return recorded(resident=on_device or given.machine.cuda)
     return recorded(resident=False)
 
 
-def _downloaded(x: Matrix) -> Matrix:
-    return run("download", options(dtype=x.dtype), download, x)
+def _on_host(x: Matrix) -> Matrix:
+    """For the result of an operation, and not for a view."""
+    return run("download", options(dtype=x.dtype), download, x) if x.on_device else x
+
+
+def _distributed(x: Matrix) -> Matrix:
+    return run("to-device", options(dtype=x.dtype), distribute, x)
 
 
 def _finite_checks(operands: Sequence[Operand]) -> tuple[Matrix, ...]:

@@ -6,14 +6,14 @@ interval from `low` to 1 nearest to 1. The weight c is kept below 100 here, so t
 take a Cholesky factorization in place of a QR, and still be backward stable.
 """
 
-from math import inf, sqrt
+from math import sqrt
 
 import numpy as np
 
 from graphmgpu.drivers._basics import add_diagonal, cholesky, solve_triangular
-from graphmgpu.drivers._blocks import hermitian_part, random
+from graphmgpu.drivers._blocks import hermitian_part, random, side_by_side
 from graphmgpu.drivers._matrix import Matrix, options, wait
-from graphmgpu.drivers._norms import frobenius_norm, unit_scales, with_gram
+from graphmgpu.drivers._norms import column_norms, frobenius_norm, unit_scales, with_gram
 
 #: The weights are those for a `low` of at least this. Smaller values grow 19 times in a step.
 _LEAST_LOW = 0.05
@@ -23,31 +23,42 @@ KEPT_MATRICES = 7
 
 
 def polar_factor(a: Matrix, *, hermitian: bool = False) -> Matrix:
-    """U with A = U H, for a kept matrix that is not wide. It is orthonormal at any rank."""
-    n, tolerance = a.shape[1], sqrt(np.finfo(options().dtype).eps)
-    x = _with_full_rank(a)
-    x, gram, _ = with_gram(hermitian_part(x) if hermitian else x, usually=1)
-    bound = float(frobenius_norm(gram))  # of the largest singular value's square
-    x, gram = x * bound**-0.5, gram * (1 / bound)
-    low = guess = 0.02 * n**-1.25  # few random matrices have a smaller singular value
-    distance = inf
+    """U with A = U H, for a kept matrix that is not wide. It is orthonormal at any rank.
+
+    The least singular value is only guessed. The distance of each Gram matrix from the identity
+    shows whether the guess was too high, and near the end it gives a true bound.
+    """
+    n, epsilon = a.shape[1], float(np.finfo(options().dtype).eps)
+    tidied = hermitian_part if hermitian else lambda x: x
+    x, gram, _ = with_gram(tidied(_with_full_rank(a)), usually=1)
+    norm = sqrt(_largest_eigenvalue(gram))
+    low = guess = 0.04 / n  # few random matrices have a smaller singular value
     for _step in range(_MOST_STEPS):
-        x, low = _halley_step(x, gram, low)
-        x, before, expected = (
-            hermitian_part(x) if hermitian else x,
-            distance,
-            sqrt(n) * (1 - low**2),
-        )
-        x, gram, distance = with_gram(x, usually=expected)
-        # In single precision, the rounding errors of a very large matrix may exceed the tolerance.
-        if distance < tolerance or before / 2 < distance < 0.01:
-            x = x - (x @ add_diagonal(gram, -1)) * 0.5  # a step of Newton and Schulz
-            return wait(hermitian_part(x) if hermitian else x)[0]
-        if distance > expected + tolerance:  # some singular values were below `low`
+        (x, low), norm = _halley_step(x, gram, low, norm), 1
+        expected = sqrt(n) * (1 - low**2)
+        x, gram, distance = with_gram(tidied(x), usually=expected)
+        if distance**3 < 2 * epsilon:
+            return wait(tidied(_last_step(x, gram, is_near=distance**2 < epsilon)))[0]
+        if distance > expected + sqrt(epsilon):
             low = guess
-        if distance < 1 - tolerance:
+        if distance < 1 - sqrt(epsilon):
             low = max(low, sqrt(1 - distance))
     raise np.linalg.LinAlgError(f"the polar iteration has not converged in {_MOST_STEPS} steps")
+
+
+def _largest_eigenvalue(gram: Matrix) -> float:
+    """An estimate by the power method, with a margin. If it is too low, that costs only a step."""
+    z = gram @ (gram @ (gram @ random((gram.shape[0], 1))))
+    before, after = column_norms(side_by_side(z, gram @ z))
+    return 1.4 * float(after / before)
+
+
+def _last_step(x: Matrix, gram: Matrix, *, is_near: bool) -> Matrix:
+    """X / sqrt(I + E) by its series, for X^H X = I + E. The first term is Newton and Schulz's step.
+    This also mends the rounding errors of the steps before.
+    """
+    e = add_diagonal(gram, -1)
+    return x + x @ (e * -0.5 if is_near else e * -0.5 + (e.H @ e) * 0.375)
 
 
 def _with_full_rank(a: Matrix) -> Matrix:
@@ -58,11 +69,13 @@ def _with_full_rank(a: Matrix) -> Matrix:
     return a * float(scale) + random(a.shape) * float(size / sqrt(a.shape[0] * a.shape[1]))
 
 
-def _halley_step(x: Matrix, gram: Matrix, low: float) -> tuple[Matrix, float]:
+def _halley_step(x: Matrix, gram: Matrix, low: float, norm: float) -> tuple[Matrix, float]:
+    """The step for X / `norm`, and what it makes of `low`."""
     a, b, c = _weights(max(low, _LEAST_LOW))
-    r = cholesky(add_diagonal(gram, 1 / c))
+    r = cholesky(add_diagonal(gram, norm**2 / c))
     y = solve_triangular(r, solve_triangular(r, x, side="right"), trans="C", side="right")
-    return b / c * x + (a - b / c) / c * y, min(1, low * (a + b * low**2) / (1 + c * low**2))
+    x = b / c / norm * x + (a - b / c) * norm / c * y
+    return x, min(1, low * (a + b * low**2) / (1 + c * low**2))
 
 
 def _weights(low: float) -> tuple[float, float, float]:

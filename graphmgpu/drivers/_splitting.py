@@ -49,13 +49,14 @@ class Part(NamedTuple):
     shift: float = 0
 
 
-def split(a: Matrix, wanted: Subset, *, vectors: bool, fits: Callable[[int], bool]) -> list[Part]:
-    """The parts of a kept matrix that have wanted eigenvalues, in their order. Each block is zero,
-    or has an order that `fits`. The matrix has a norm near 1.
+def split(
+    waiting: list[Part], wanted: Subset, *, vectors: bool, fits: Callable[[int], bool]
+) -> list[Part]:
+    """The parts of a matrix that have wanted eigenvalues, in their order. Each block is zero, or
+    has an order that `fits`. The matrix is kept and has a norm near 1. It comes as the one part of
+    a list, which is emptied, so that each block is dropped once it has been split.
     """
-    epsilon, norm = float(np.finfo(options().dtype).eps), 0.0
-    waiting, parts = [Part(range(a.shape[0]), a)], []
-    del a  # so that a block is dropped once it has been split
+    epsilon, norm, parts = float(np.finfo(options().dtype).eps), 0.0, []
     while waiting:
         part = waiting.pop()
         if part.block is None or fits(n := len(part.numbers)):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import graphmgpu as gm
 from graphmgpu.drivers import _splitting
 from graphmgpu.graph._mixing import is_resident
+from graphmgpu.program._machine import Machine
 
 N = 63  # with `little_room`, a spectrum of this size is split at least once
 
@@ -321,3 +322,17 @@ def test_parts_are_solved_side_by_side(where, client, little_room):
         gm.eigvalsh(hermitian(48))
     # Each matrix is one tile, so a second worker has no other arithmetic.
     assert sum(each.flops > 0 for each in profile.devices) == 2
+
+
+def test_with_no_cluster_a_large_job_leaves_the_gpu(little_room, monkeypatch):
+    """Nothing could spill there. The results come back, as the operands are on the GPU."""
+    a = hermitian(40, "complex128")
+    if not is_resident(x := gm.wait(gm.to_device(a.T, tile=24)).T):
+        pytest.skip("needs a GPU or --simulated-gpu")
+    monkeypatch.setattr(Machine, "can_keep", lambda *_: False)
+    with gm.profile() as profile:
+        results = gm.eigh(x)
+    assert profile.devices[0].bytes_uploaded > 20 * a.nbytes
+    assert all(map(is_resident, [*results, *gm.svd(x), *gm.qr(x), *gm.lstsq(x, x[0])]))
+    assert_as_accurate_as_lapack(a, results)
+    np.testing.assert_allclose(gm.lstsq(x, a[:, 0])[0], np.eye(40)[0], atol=1e-12)

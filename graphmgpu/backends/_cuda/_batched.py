@@ -33,7 +33,8 @@ def _near_one(a: Tile, out: Tile | None = None) -> tuple[Tile, Tile]:
     """Each matrix over a power of two, as LAPACK's SVD scales it, and those powers."""
     if not a.size:
         return a, cupy.ones((), a.real.dtype)
-    info, largest = np.finfo(a.dtype), abs(a).max(axis=(-2, -1))
+    # CuPy gives each result of a reduction one block of threads, which is slow for a whole matrix.
+    info, largest = np.finfo(a.dtype), abs(a).max(axis=-1).max(axis=-1)
     exponents = cupy.frexp(largest)[1].clip(info.minexp, info.maxexp - 3)
     scales = cupy.ldexp(cupy.ones_like(largest), exponents)[..., None]
     return cupy.multiply(a, 1 / scales[..., None], out=out), scales
