@@ -15,12 +15,14 @@ from graphmgpu.drivers._signs import signed_eigenvectors
 from graphmgpu.drivers._splitting import Part, Subset, overlap, split
 from graphmgpu.kernels import _eigen
 from graphmgpu.kernels._eigen import Problem
+from graphmgpu.program._dtypes import BOOL
 from graphmgpu.program._steps import Effort
 from graphmgpu.runtime.dask._progress import stage
 
-#: cuSOLVER's syevd takes a workspace of four matrices. Most versions count its entries in 32 bits,
-#: and refuse larger orders than this.
-_LARGEST_ON_A_GPU, _WORKSPACE = 23_000, 4
+#: cuSOLVER's syevd takes a workspace of about four matrices.
+_WORKSPACE = 4.1
+#: Every version takes this order. Many count that workspace in 32 bits, and refuse a larger one.
+_ON_ANY_GPU = 23_000
 
 
 def eigh(a: Matrix, b: Matrix | None = None, *, problem: Problem, wanted: Subset) -> list[Matrix]:
@@ -47,7 +49,17 @@ def eigh(a: Matrix, b: Matrix | None = None, *, problem: Problem, wanted: Subset
 
 
 def fits_one_device(n: int) -> bool:
-    return n < 2 or (has_room((n, n)) and not (options().machine.cuda and n > _LARGEST_ON_A_GPU))
+    if n > 1 and not has_room((n, n)):
+        return False
+    if n <= _ON_ANY_GPU or not options().machine.cuda:
+        return True
+    ask, flag = partial(_eigen.fits, n, _workspace(n)), ResultType((), BOOL)
+    (answer,) = on_one_device(ask, constant([[0]]), gives=[flag], effort=Effort())
+    return bool(values_of(answer, usually=False))
+
+
+def _workspace(n: int) -> int:
+    return int(_WORKSPACE * n * n * options().dtype.itemsize)
 
 
 def flops_of(n: int, vectors: bool) -> int:
@@ -77,7 +89,7 @@ def _on_one_device(
     """The reduction to tridiagonal form reads the rest of the matrix for each column."""
     n, dtype = a.shape[0], options().dtype
     flops = flops_of(n, problem.vectors) * (4 if dtype.kind == "c" else 1)
-    effort = Effort(flops, n**3 // 3 * dtype.itemsize, _WORKSPACE * n * n * dtype.itemsize)
+    effort = Effort(flops, n**3 // 3 * dtype.itemsize, _workspace(n))
     w, v = ResultType((len(chosen),), np.finfo(dtype).dtype), ResultType((n, len(chosen)))
     function, gives = partial(_eigen.eigh, problem, chosen), [w, v] if problem.vectors else [w]
     return on_one_device(function, a, gives=gives, effort=effort, owner=owner)

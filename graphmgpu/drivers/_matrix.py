@@ -9,6 +9,7 @@ from math import prod
 from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
+from dask.utils import format_bytes
 
 from graphmgpu.algorithms._batches import batches
 from graphmgpu.algorithms._copies import distribute, download, scalar
@@ -95,6 +96,11 @@ class Job:
         cannot_spill = machine.cuda and self.options.on_device and not self.context.clustered
         if (self.is_trial or cannot_spill) and not machine.can_keep(size):
             raise _NoRoom
+        if not (self.context.clustered or self.options.on_device) and size > machine.host_limit:
+            raise MemoryError(
+                f"this job keeps about {format_bytes(size)} at a time, and the host has "
+                f"{format_bytes(machine.host_limit)}; use a cluster with more memory"
+            )
 
     def settle(self, results: Sequence[Operand]) -> None:
         """Raise unless the graph and the memory for some results are within the limits."""

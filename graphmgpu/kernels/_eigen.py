@@ -30,6 +30,10 @@ def eigh(problem: Problem, chosen: range, stream: Stream, a: Tile) -> Any:
     return (values[0][0, part], values[1][0, :, part]) if problem.vectors else values[0, part]
 
 
+def fits(n: int, workspace: int, stream: Stream, like: Tile) -> bool:
+    return stream.batched.eigh_fits(n, like, workspace)
+
+
 def of_stack(problem: Problem, batched: Batched, a: Tile, b: Tile | None = None) -> Outcome:
     """It overwrites the matrices."""
     a[...] = whole(a, "hermitian", problem.lower)

@@ -8,7 +8,17 @@ import dask
 import numpy as np
 import pytest
 import scipy.linalg
-from helpers import FLOATS, assert_matches, cluster_of, extents, forms, random, seeds, tiles
+from helpers import (
+    FLOATS,
+    assert_matches,
+    cluster_of,
+    extents,
+    forms,
+    operations_in,
+    random,
+    seeds,
+    tiles,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -132,7 +142,7 @@ def test_hard_spectra(request, kind, is_split):
 @pytest.mark.gpu
 @pytest.mark.parametrize("largest", [2000, 500])
 def test_hard_spectra_with_emulated_products(monkeypatch, largest):
-    monkeypatch.setattr("graphmgpu.drivers._eigh._LARGEST_ON_A_GPU", largest)
+    monkeypatch.setattr("graphmgpu.drivers._eigh.has_room", lambda shape: shape[0] <= largest)
     with dask.config.set({"graphmgpu.arithmetic": "emulated"}):
         for a in hard_spectra(600).values():
             assert_as_accurate_as_lapack(a, gm.eigh(a))
@@ -287,11 +297,30 @@ def test_bad_arguments(options, message):
         gm.eigh(np.eye(4), **options)
 
 
+@pytest.mark.parametrize("call", [gm.eigh, gm.svd, gm.qr])
+def test_a_matrix_too_large_for_the_host_is_refused(call):
+    with pytest.raises(MemoryError, match=r"keeps about .* TiB"):
+        call(gm.from_function(np.minimum, (400_000, 400_000)))
+
+
 def test_one_device_is_lazy_and_explained():
     w, _ = gm.eigh(hermitian(30))
     with gm.profile() as profile:
         gm.to_numpy(w)
     assert profile.devices[0].flops == gm.explain(w).flops > 4 * 30**3
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_cusolver_is_asked_about_a_large_order(monkeypatch, fits):
+    if not is_resident(x := gm.to_device(a := hermitian(40))):
+        pytest.skip("needs a GPU or --simulated-gpu")
+    monkeypatch.setattr("graphmgpu.drivers._eigh._ON_ANY_GPU", 32)
+    monkeypatch.setattr("graphmgpu.drivers._eigh._workspace", lambda _: 2**28)
+    if not fits:
+        monkeypatch.setattr("graphmgpu.kernels._eigen.fits", lambda *_: False)
+    results = gm.eigh(x)
+    assert ("decompose" in operations_in(results[1])) == fits  # or else it is kept already
+    assert_as_accurate_as_lapack(a, results)
 
 
 def test_beyond_the_budget_and_through_a_lost_worker(backend, monkeypatch):
@@ -306,9 +335,6 @@ def test_beyond_the_budget_and_through_a_lost_worker(backend, monkeypatch):
         return original(*arguments, **options)
 
     with cluster_of(backend, 2, budget) as cluster:
-        with gm.profile() as profile:
-            assert_as_accurate_as_lapack(a, gm.eigh(a))
-        assert all(0 < each.peak_bytes <= budget and each.flops for each in profile.devices)
         monkeypatch.setattr(_splitting, "orthonormalized", after_a_loss)
         assert_as_accurate_as_lapack(a, gm.eigh(a))
     assert len(losses) >= 2

@@ -71,18 +71,12 @@ def test_an_svd_whose_workspace_passes_32_bits(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
-@pytest.mark.parametrize("vectors", [False, True])
-def test_the_workspace_of_syevd_is_within_what_the_driver_counts(dtype, vectors):
-    """At the largest order that the driver hands to cuSOLVER. Nothing is allocated for it."""
-    from ctypes import c_int64
-
+def test_the_workspace_of_syevd_is_within_what_the_driver_counts(dtype):
+    """At the largest order that the driver hands to cuSOLVER unasked. Nothing is allocated."""
     import cupy
 
-    from graphmgpu.backends._cuda import _cusolver
-    from graphmgpu.drivers._eigh import _LARGEST_ON_A_GPU, _WORKSPACE
+    from graphmgpu.backends._cuda._cusolver import SolverHandle
+    from graphmgpu.drivers._eigh import _ON_ANY_GPU, _WORKSPACE
 
-    a, n = cupy.empty((1, 1), dtype), c_int64(_LARGEST_ON_A_GPU)
-    problem = int(vectors), 0, n, *_cusolver._typed(a), n, *_cusolver._typed(a.real)
-    status, size, _ = _cusolver.SolverHandle()._workspace("syevd", a, problem, None)
-    assert status == 0
-    assert size.value / (n.value**2 * a.itemsize) < _WORKSPACE + 0.1
+    size = SolverHandle().syevd_bytes(_ON_ANY_GPU, like := cupy.empty((1, 1), dtype))
+    assert 1 <= size / (_ON_ANY_GPU**2 * like.itemsize) <= _WORKSPACE

@@ -139,3 +139,7 @@ class CudaBatched(Batched):
         if a.dtype.kind == "c":  # cuSOLVER reads by columns, and so sees the conjugate
             cupy.conjugate(a, out=a)
         return self._solver.syevd(a, vectors) * scales, a.swapaxes(1, 2) if vectors else None
+
+    def eigh_fits(self, n: int, like: Tile, workspace: int) -> bool:
+        # A workspace of less than one matrix is a count that has overflowed.
+        return bool(n * n * like.itemsize <= self._solver.syevd_bytes(n, like) <= workspace)

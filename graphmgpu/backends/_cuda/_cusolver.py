@@ -47,6 +47,11 @@ def _matrix(a: Tile) -> tuple[Any, ...]:
     return *_typed(a), c_int64(_pitch(a))
 
 
+def _eigenproblem(n: int, a: Tile, w: Tile, vectors: bool) -> tuple[Any, ...]:
+    job = cusolver.CUSOLVER_EIG_MODE_VECTOR if vectors else cusolver.CUSOLVER_EIG_MODE_NOVECTOR
+    return job, cublas.CUBLAS_FILL_MODE_LOWER, c_int64(n), *_typed(a), c_int64(n), *_typed(w)
+
+
 def _require_zero(status: Tile, name: str, a: Tile) -> None:
     """A status that is an array on the device is waited for."""
     if code := int(status.item() if isinstance(status, cupy.ndarray) else status):
@@ -145,11 +150,9 @@ class SolverHandle:
         `vectors`, the eigenvectors take the place of each matrix.
         """
         w = cupy.empty(a.shape[:2], np.finfo(a.dtype).dtype)
-        job = cusolver.CUSOLVER_EIG_MODE_VECTOR if vectors else cusolver.CUSOLVER_EIG_MODE_NOVECTOR
 
         def problem(at: int) -> tuple[Any, ...]:
-            lower, n = cublas.CUBLAS_FILL_MODE_LOWER, c_int64(a.shape[1])
-            return job, lower, n, *_typed(a[at]), n, *_typed(w[at])
+            return _eigenproblem(a.shape[1], a[at], w[at], vectors)
 
         step = self._eigenproblems_at_once(a, problem(0))
         for at in range(0, len(a), step):
@@ -157,6 +160,12 @@ class SolverHandle:
             status = self._run(name, a[at], cupy.empty, *problem(at), count=count)
             _require_zero(abs(status).max() if count else status, name, a[at])
         return w
+
+    def syevd_bytes(self, n: int, like: Tile) -> int:
+        """The workspace for eigenvectors of this order, or 0 if cuSOLVER refuses that."""
+        problem = _eigenproblem(n, like, like.real, vectors=True)
+        refusal, on_device, _ = self._workspace("syevd", like, problem, None)
+        return 0 if refusal else on_device.value
 
     def _eigenproblems_at_once(self, a: Tile, problem: tuple[Any, ...]) -> int:
         """The batched routine came with CUDA 12.6. Its workspace may be far larger than a stack of
