@@ -23,7 +23,7 @@ ON_GPU = [
         "routes",
         "batches",
     ),
-    *("sparse", "outgrown", "factorizations", "least_squares", "small", "files"),
+    *("sparse", "outgrown", "factorizations", "least_squares", "eigen", "small", "files"),
     *("elementwise", "scripts"),
     *("programs", "gaussian_process", "streamed_lstsq", "preconditioned"),
     *("profiling", "predictions"),

@@ -134,7 +134,11 @@ def test_principal_components(program, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "needs", "printed"),
-    [("kernel_ridge", "sklearn", "R² = 0.9"), ("relationship_matrix", "zarr", "mean diagonal 1.0")],
+    [
+        ("kernel_ridge", "sklearn", "R² = 0.9"),
+        ("relationship_matrix", "zarr", "mean diagonal 1.0"),
+        ("mixed_model", "zarr", "heritability 0.6"),
+    ],
 )
 def test_programs_that_check_themselves(program, name, needs, printed):
     pytest.importorskip(needs)
