@@ -37,7 +37,7 @@ def _recording(repeats: int) -> Iterator[str]:
         for _ in range(length):
             x = (x @ a).T + 1
 
-    calls = {"`svd(a, k=5)`": partial(gm.svd, a, k=5)}
+    calls = {"`inv(a)`": partial(gm.inv, a)}
     calls |= {f"`x = (x @ a).T + 1`, {n} times": partial(chain, n) for n in (100, 1000)}
     yield "\n| calls alone, n = 30000, no cluster | time |\n|---|---|"
     for label, call in calls.items():

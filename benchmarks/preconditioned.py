@@ -12,10 +12,9 @@ from cupyx.scipy.sparse.linalg import LinearOperator, cg
 
 import graphmgpu as gm
 from benchmarks import on_worker, timing
-from graphmgpu.api._preconditioners import incomplete_factors
 from graphmgpu.backends._cuda._sparse._cusparse import Analysis
-from graphmgpu.backends._sparse._base import Triangle
-from graphmgpu.backends._sparse._rows import rows_of, transposed
+from graphmgpu.backends._sparse._factors import incomplete_factors
+from graphmgpu.backends._sparse._rows import rows_of
 
 _TOLERANCE = 1e-8
 _MOST_STEPS = 1000
@@ -32,9 +31,8 @@ def _poisson(side: int) -> Any:
 
 def _with_cusparse(a: Any, b: Any) -> Any:
     """The transpose is stored as a matrix of its own, as it is in our preconditioner."""
-    lower = Triangle(rows_of(incomplete_factors(a, "ic0"), a.dtype), lower=True, unit=False)
-    y = cupy.empty_like(b)
-    forward, backward = (Analysis(each, b, y) for each in (lower, transposed(lower)))
+    triangles, y = incomplete_factors(rows_of(a, a.dtype), "ic0"), cupy.empty_like(b)
+    forward, backward = (Analysis(each, b, y) for each in triangles)
 
     def apply(r: Any) -> Any:
         forward.solve(r, y)
@@ -63,11 +61,11 @@ def report(shrink: int, repeats: int) -> Iterator[str]:
     host = _poisson(side := 200 // shrink)
     a, b = cupyx.scipy.sparse.csr_matrix(host), cupy.asarray(host @ np.ones(side**3))
     start = time.perf_counter()
-    (m := gm.preconditioner(host, "ic0")).matvec(b)  # the first use analyses the transpose
+    (m := gm.preconditioner(host, "ic0")).matvec(b)  # the first use analyses the triangles
     on_worker.synchronize()
     making = time.perf_counter() - start
     ours, steps = _iterate("CG with our solves", a, b, m, repeats)
-    theirs, their_steps = _iterate("CG with cuSPARSE's", a, b, _with_cusparse(host, b), repeats)
+    theirs, their_steps = _iterate("CG with cuSPARSE's", a, b, _with_cusparse(a, b), repeats)
     yield timing.heading(repeats)
     yield (
         "| float64 | making the preconditioner | a step with it | a step with cuSPARSE's solves "

@@ -29,12 +29,15 @@ if TYPE_CHECKING:
         lu_solve,
     )
     from graphmgpu.api._files import load, save
+    from graphmgpu.api._iterative import bicgstab, cg, gmres
+    from graphmgpu.api._leading import eigsh
     from graphmgpu.api._least_squares import lstsq
     from graphmgpu.api._linalg import gemm, matmul, solve_triangular
     from graphmgpu.api._matrix_functions import expm, hermitian_function, pinv
     from graphmgpu.api._preconditioners import preconditioner
     from graphmgpu.api._reports import explain, profile
     from graphmgpu.api._sparse import LocalTriangularSolver, TriangularSolver
+    from graphmgpu.api._sparse_matrix import SparseMatrix
     from graphmgpu.api._systems import inv, solve
     from graphmgpu.api._topology import topology
     from graphmgpu.cluster._cluster import Cluster
@@ -50,22 +53,27 @@ __all__ = [
     "LinAlgError",
     "LinAlgWarning",
     "LocalTriangularSolver",
+    "SparseMatrix",
     "TriangularSolver",
     "add_diagonal",
     "asarray",
     "backward_error",
+    "bicgstab",
+    "cg",
     "cho_factor",
     "cho_inverse",
     "cho_solve",
     "cholesky",
     "det",
     "eigh",
+    "eigsh",
     "eigvalsh",
     "einsum",
     "explain",
     "expm",
     "from_function",
     "gemm",
+    "gmres",
     "hermitian_function",
     "host_empty",
     "inv",
@@ -106,12 +114,15 @@ _MODULES = {
     "graphmgpu.api._eigenvalues": "eigh eigvalsh",
     "graphmgpu.api._factorizations": "cho_factor cho_inverse cho_solve cholesky lu_factor lu_solve",
     "graphmgpu.api._files": "load save",
+    "graphmgpu.api._iterative": "bicgstab cg gmres",
+    "graphmgpu.api._leading": "eigsh",
     "graphmgpu.api._least_squares": "lstsq",
     "graphmgpu.api._linalg": "gemm matmul solve_triangular",
     "graphmgpu.api._matrix_functions": "expm hermitian_function pinv",
     "graphmgpu.api._preconditioners": "preconditioner",
     "graphmgpu.api._reports": "explain profile",
     "graphmgpu.api._sparse": "LocalTriangularSolver TriangularSolver",
+    "graphmgpu.api._sparse_matrix": "SparseMatrix",
     "graphmgpu.api._systems": "inv solve",
     "graphmgpu.api._topology": "topology",
     "graphmgpu.cluster._cluster": "Cluster",

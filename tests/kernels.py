@@ -26,9 +26,12 @@ from cupy_backends.cuda import libs
 from graphmgpu.backends._cuda import _kernels, _lending
 from graphmgpu.backends._cuda._elementwise import _source
 from graphmgpu.backends._cuda._int8 import _kernels as int8
-from graphmgpu.backends._cuda._sparse import _factor, _levels, _product
+from graphmgpu.backends._cuda._sparse import _factor, _incomplete, _levels, _product
+from graphmgpu.backends._cuda._vectors import _kernels as vectors
+from graphmgpu.backends._cuda._vectors._source import source_of
 from graphmgpu.backends._discovery import oldest_capability
 from graphmgpu.backends._sparse._base import Rows
+from graphmgpu.iterative import _goal, _recurrences
 from graphmgpu.program.sparse._kernels import Launch
 
 CUPY = Path(cupy.__file__).parent
@@ -43,6 +46,19 @@ DENSE = {
     "row_order": FLOATS[:2],
     "move_rows": FLOATS + WHOLE,
 }
+
+
+def launch_loops():
+    """Between them, these loops have every kind of statement. Each is a compilation."""
+    first, *_, last = _recurrences._bicgstab_loops(False)[1]
+    with patch.object(vectors, "_resident_blocks"):
+        for dtype in FLOATS:
+            vectors._kernel(0, "project", dtype)  # its module has all kernels of Gram-Schmidt
+            vectors._kernel(0, "product_loop", dtype, source_of(first, True))
+        for dtype in FLOATS[1:3]:
+            vectors._kernel(0, "sum_pieces", dtype, source_of(first, True))
+            for loop in last, *_goal._SIZE_OF_B:
+                vectors._kernel(0, "plain_loop", dtype, source_of(loop, False))
 
 
 def launch_everything():
@@ -68,6 +84,11 @@ def launch_everything():
     for dtype in *FLOATS, np.dtype(np.int64):
         x = np.ones((1, 1), dtype)
         _product.multiply(Rows(x, x, x), x, x)
+    with patch.object(_incomplete, "rows_by_level", return_value=(None, [0])):
+        for kind, dtype in product(("ilu0", "ic0"), FLOATS):
+            with patch.object(cupy, "full", return_value=[0]):
+                _incomplete.factor(kind, Rows(*[np.ones(1, dtype)] * 3), None, Mock(n=0))
+    launch_loops()
     with patch.dict(vars(libs), cublas=Mock(), cusolver=Mock()):  # which would be a gigabyte more
         from graphmgpu.backends._cuda import _cusolver
     # CuPy writes the code around these only for a device, so a kernel of one entry stands for it.

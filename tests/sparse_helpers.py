@@ -46,3 +46,13 @@ def backward_error(t, x, b):
     wide = t.astype(np.result_type(t.dtype, np.longdouble))
     residual = np.abs(wide @ x.astype(wide.dtype) - b).max()
     return float(residual / (abs(wide).sum(axis=1).max() * np.abs(x).max() + np.abs(b).max()))
+
+
+def irregular(n, dtype="float64", seed=0):
+    """Its rows have from no entries to nearly n, and two of the longest are neighbours."""
+    rng = np.random.default_rng(seed)
+    lengths = np.minimum(rng.pareto(0.8, n), n).astype(int)
+    lengths[[0, 40, 41, n - 1]] = n - 1, n // 2, n - 7, n // 3
+    columns = np.concatenate([rng.choice(n, length, replace=False) for length in lengths])
+    values = random(len(columns), dtype, seed)
+    return sp.csr_array((values, columns, np.append(0, lengths.cumsum())), (n, n))

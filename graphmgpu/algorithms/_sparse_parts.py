@@ -8,10 +8,11 @@ and last in an upper one.
 from collections.abc import Callable, Iterator
 from copy import copy
 from itertools import pairwise
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
+from graphmgpu.algorithms._kept_values import KeptValues
 from graphmgpu.backends._base import HostArray
 from graphmgpu.backends._sparse._base import Triangle
 from graphmgpu.kernels._sparse_rows import bundle
@@ -53,17 +54,15 @@ def _values_of(triangle: Triangle, partition: Partition, part: int) -> HostArray
     return _with_halo(triangle, triangle.rows.values[partition.entries(part)], ones)
 
 
-def _by_block(numbers: HostArray, edges: Edges) -> Iterator[tuple[int, slice, HostArray]]:
+def by_block(numbers: HostArray, edges: Edges) -> Iterator[tuple[int, slice, HostArray]]:
     """For each block that has some of these sorted numbers: which of them, and where in it."""
     for block, (first, end) in enumerate(pairwise(np.searchsorted(numbers, edges).tolist())):
         if first < end:
             yield block, slice(first, end), (numbers[first:end] - edges[block]).astype(np.int32)
 
 
-class Parts:
-    """With `kept`, the parts are analysed once and stay on the workers, and dask makes those of a
-    lost worker again. Otherwise they are calls of the program that solves with them.
-    """
+class Parts(KeptValues):
+    """With `kept`, the parts are analysed once and stay on the workers."""
 
     def __init__(
         self,
@@ -74,7 +73,8 @@ class Parts:
         kept: bool,
     ) -> None:
         """`wrap` puts an array where the workers can read it."""
-        self.kept, self._wrap = kept, wrap
+        super().__init__(kept)
+        self._wrap = wrap
         starts, columns, values = triangle.rows
         partitioner = Partitioner(starts, columns, triangle.unit)
         self.layout = lay_out_parts(partitioner, values.itemsize, machine, count, kept)
@@ -88,14 +88,13 @@ class Parts:
         self.homes: list[list[tuple[int, slice]]] = [[] for _ in parts]
         self._picks: list[dict[tuple[str, int], Operand]] = [{} for _ in parts]
         for part in parts:
-            for source, _, numbers in _by_block(at.halos[part], at.edges):
+            for source, _, numbers in by_block(at.halos[part], at.edges):
                 self.sources[part].append(source)
                 self._picks[source]["x", part] = wrap(numbers)
             if not isinstance(rows := at.rows(part), slice):
-                for home, span, numbers in _by_block(rows, at.edges):
+                for home, span, numbers in by_block(rows, at.edges):
                     self.homes[part].append((home, span))
                     self._picks[home]["b", part] = wrap(numbers)
-        self._kept: dict[Value, object] = {}
         self._take_values(triangle)
 
     def _take_values(self, triangle: Triangle) -> None:
@@ -104,8 +103,7 @@ class Parts:
 
     def with_values(self, triangle: Triangle) -> Self:
         """A copy with other values, which shares this one's analysis."""
-        new = copy(self)
-        new._kept = {key: kept for key, kept in self._kept.items() if key.purpose != "values"}
+        (new := copy(self))._drop_values()
         new._take_values(triangle)
         return new
 
@@ -131,18 +129,3 @@ class Parts:
     def picked(self, part: int, which: tuple[str, int]) -> int:
         """How many rows one of a part's picks has."""
         return self._picks[part][which].shape[0]
-
-    def _argument(self, p: Program, value: Value, call: Callable[[Program], Any]) -> Value | Kept:
-        """`call` gives the kernel that makes the value, and its arguments."""
-
-        def add(p: Program) -> Value:
-            if value not in p.verifier.values:
-                p.call(value, *call(p), owner=value.at[1])
-            return value
-
-        if self.kept and value not in self._kept:
-            self._kept[value] = self._keep(add)
-        return Kept(self._kept[value]) if self.kept else add(p)
-
-    def _keep(self, add: Callable[[Program], Value]) -> object:
-        raise NotImplementedError

@@ -44,7 +44,8 @@ def asarray(x: Any) -> Array:
     """
     x = check.array(x, "x")
     if is_cupy(x):
-        return to_device(x)
+        resident: Array = to_device(x)
+        return resident
     if not isinstance(x, da.Array):
         data = operand(x, context_of(current_client())).data
         x = laid_out_as(lazy(data.array if isinstance(data, Embedded) else data.source), x)
@@ -102,7 +103,7 @@ def from_function(
 
 def _on_one_tile(x: Any) -> da.Array:
     x = check.array(x, "an array in args")
-    whole = to_device(x, tile=max(1, prod(x.shape)))
+    whole: Array = to_device(x, tile=max(1, prod(x.shape)))
     return whole.rechunk(-1) if whole.npartitions > 1 else whole
 
 

@@ -12,7 +12,9 @@ from numpy.typing import DTypeLike
 
 from graphmgpu.algorithms._copies import distribute
 from graphmgpu.api import _checks as check
+from graphmgpu.api._sparse_matrix import SparseMatrix
 from graphmgpu.backends._base import HostArray, is_cupy
+from graphmgpu.backends._sparse._rows import is_sparse
 from graphmgpu.graph._array import Array, as_array, has_unknown_shape, laid_out_as
 from graphmgpu.graph._collect import collect
 from graphmgpu.graph._operand import operand
@@ -68,8 +70,8 @@ def host_empty(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Host
     return shared.array(in_place=True) if shared else np.empty(extents, kind)
 
 
-def to_device(x: Any, *, tile: int | None = None) -> Array:
-    """`x` in tiles on the devices that own them.
+def to_device(x: Any, *, tile: int | None = None) -> Any:
+    """`x` in tiles on the devices that own them. A sparse `x` gives a `SparseMatrix`.
 
     Parameters
     ----------
@@ -92,6 +94,10 @@ def to_device(x: Any, *, tile: int | None = None) -> Array:
     >>> np.asarray(a @ np.arange(4.0))
     array([6., 6., 6., 6.])
     """
+    if isinstance(x, SparseMatrix):
+        return x if tile is None else SparseMatrix(x.to_scipy(), tile=tile)
+    if is_sparse(x):
+        return SparseMatrix(x, tile=tile)
     x, tile = check.array(x, "x"), check.tile(tile)
     context = context_of(current_client())
     data = operand(x, context)

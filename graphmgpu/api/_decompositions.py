@@ -10,9 +10,10 @@ from graphmgpu.algorithms._copies import ResultType
 from graphmgpu.algorithms._stacks import StackJob
 from graphmgpu.api import _checks as check
 from graphmgpu.api._jobs import DriverFunction, driven
+from graphmgpu.api._leading import leading_svd
 from graphmgpu.api._stacks import Stackable
 from graphmgpu.backends._batched import Outcome
-from graphmgpu.drivers import _leading, _polar, _qr, _svd
+from graphmgpu.drivers import _polar, _qr, _svd
 from graphmgpu.graph._array import Array
 from graphmgpu.kernels import _decompositions
 from graphmgpu.program._dtypes import DType
@@ -126,6 +127,8 @@ def svd(
     compute_uv: bool = True,
     *,
     k: int | None = None,
+    tol: float | None = None,
+    maxiter: int | None = None,
     seed: int = 0,
     tile: int | None = None,
 ) -> Any:
@@ -138,12 +141,17 @@ def svd(
     full_matrices : bool
         Make U and Vh square.
     k : int, optional
-        Approximate only the `k` largest singular values and their vectors, by a randomized method.
-        It reads `a` ten times, and takes a matrix of any size, but no stack.
+        Find only the `k` largest singular values and their vectors, as `eigsh` would, at the call.
+        Then `a` is one matrix of any kind that `cg` takes, which includes sparse ones.
+    tol : float, optional
+        With `k`, each ``norm(a.conj().T @ u - s * v)`` is to be at most `tol` times the largest
+        value, or you get a `LinAlgWarning`. The default is 1e-4, and less for far smaller values.
+    maxiter : int, optional
+        As in `eigsh`.
     compute_uv : bool
         If false, only S is computed and returned.
     seed : int
-        For the random numbers that `k` needs.
+        For the random start that `k` needs.
     tile : int, optional
         As in `matmul`.
 
@@ -168,19 +176,15 @@ def svd(
     >>> abs(np.asarray((u * s) @ vh)).round(6)[1]
     array([0., 3., 0.])
     """
-    a, tile = check.matrices(a, "a"), check.tile(tile)
-    k = check.count(k, "k", "how many singular values")
-    vectors = check.flag(compute_uv, "compute_uv")
-    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
-        raise ValueError(f"seed must be an integer that is not negative; got {seed!r}")
-    full = check.flag(full_matrices, "full_matrices")
+    vectors, full = check.flag(compute_uv, "compute_uv"), check.flag(full_matrices, "full_matrices")
     if k is None:
+        if (tol, maxiter) != (None, None):
+            raise ValueError("tol and maxiter are for the iteration that k starts; pass k too")
+        a, tile = check.matrices(a, "a"), check.tile(tile)
         return _whole_svd(a, full, tile) if vectors else svdvals(a, tile=tile)
     if full:
         raise ValueError("k gives only some singular vectors; leave out k or full_matrices")
-    if len(a.shape) > 2 or k > min(a.shape):
-        raise ValueError(f"k={k} needs one matrix with no side below {k}; a has shape {a.shape}")
-    result = SVDResult(*driven(partial(_leading.leading_svd, k=k, seed=seed), tile, False, a))
+    result = SVDResult(*leading_svd(a, k, tol, maxiter, seed, tile))
     return result if vectors else result.S
 
 

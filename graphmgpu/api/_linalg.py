@@ -13,6 +13,7 @@ from graphmgpu.api import _checks as check
 from graphmgpu.api import _sparse_checks as sparse
 from graphmgpu.api._arrays import asarray
 from graphmgpu.api._jobs import on_square
+from graphmgpu.api._sparse_matrix import SparseMatrix, dense_times_kept, kept_times_dense
 from graphmgpu.api._stacks import sliceable, solved, transposed
 from graphmgpu.backends._base import is_cupy
 from graphmgpu.backends._sparse import _rows
@@ -36,6 +37,8 @@ from graphmgpu.runtime.tasks._verdicts import require_finite
 
 
 def dense_or_sparse(a: Any) -> Any:
+    if isinstance(a, SparseMatrix):
+        return a.to_scipy()
     if not is_sparse(a):
         return check.array(a, "a")
     sparse.matrix(a)
@@ -51,7 +54,7 @@ def matmul(a: Any, b: Any, *, dtype: DTypeLike | None = None, tile: int | None =
         Vectors, matrices or stacks of matrices: anything that `asarray` takes. float16 is
         accumulated in float32; integers and booleans are exact.
         ``matmul(x.T, x)`` and ``matmul(x, x.conj().T)`` compute one triangle and mirror it.
-        One may be a SciPy or CuPy sparse matrix, if the other is a vector or a matrix.
+        One may be sparse or a `SparseMatrix`, if the other is a vector or a matrix.
     dtype : dtype, optional
         Of the arithmetic and the result. With "int32", int8 operands do not wrap at 127.
     tile : int, optional
@@ -77,6 +80,10 @@ def matmul(a: Any, b: Any, *, dtype: DTypeLike | None = None, tile: int | None =
     >>> int(gm.matmul(x, x, dtype="int32"))
     20000
     """
+    if isinstance(a, SparseMatrix):
+        return kept_times_dense(a, b, dtype, tile)
+    if isinstance(b, SparseMatrix):
+        return dense_times_kept(a, b, dtype, tile)
     if is_sparse(b) and not is_sparse(a):
         check.product_shape(a := check.array(a, "a"), dense_or_sparse(b))
         if len(a.shape) > 2:
@@ -90,8 +97,7 @@ def matmul(a: Any, b: Any, *, dtype: DTypeLike | None = None, tile: int | None =
     if is_sparse(a):
         if len(b.shape) > 2:
             raise ValueError(f"b has shape {b.shape}; a sparse a takes a vector or a matrix")
-        # Sums that wrap at 64 bits are exact for every integer type, and for booleans.
-        rows = rows_of(a, np.dtype(np.int64) if dtype.kind in "biu" else accumulator_dtype(dtype))
+        rows = rows_of(a, sparse.arithmetic_dtype(dtype))
         dense, on_device = operand(b, context), is_cupy(rows.values)
         return as_array(sparse_times(on_host(rows), dense, dtype, on_device, context, tile))
     options = Options(context.machine_for(dtype), dtype, tile)

@@ -1,10 +1,12 @@
 """A SciPy `LinearOperator` that CuPy's solvers can use too."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from scipy.sparse.linalg import LinearOperator
 
+from graphmgpu.api._factors import Factors
 from graphmgpu.backends._base import is_cupy
 from graphmgpu.program._dtypes import DType
 
@@ -59,3 +61,30 @@ class Operator(LinearOperator):  # type: ignore[misc]
 
 def _conjugated(apply: Apply) -> Apply:
     return lambda x: apply(x.conj()).conj()
+
+
+class Preconditioner(Operator):
+    """What `preconditioner` returns. Its transposes follow `update` too."""
+
+    def __init__(self, factors: Factors) -> None:
+        # The functions must not refer to this object, or only a collection could free its memory.
+        self._current = current = [factors]
+        super().__init__(
+            factors.shape,
+            factors.dtype,
+            lambda x: current[0].apply(x, adjoint=False),
+            lambda x: current[0].apply(x, adjoint=True),
+        )
+
+    @property
+    def factors(self) -> Factors:
+        return self._current[0]
+
+    def update(self, a: Any) -> None:
+        """Factor a matrix with the same pattern. If that fails, the old factors stay."""
+        self._current[0] = self.factors.updated(a)
+        self.dtype = self.factors.dtype
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The pickle calls the public function, so it does not depend on how this is built."""
+        return sys.modules["graphmgpu"].preconditioner, self.factors.arguments()

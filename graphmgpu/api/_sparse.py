@@ -17,10 +17,8 @@ from graphmgpu.backends._base import is_cupy
 from graphmgpu.backends._sparse._base import Triangle
 from graphmgpu.backends._sparse._rows import (
     on_host,
-    rows_of,
+    require_pattern,
     transposed,
-    triangle_of,
-    with_pattern_of,
 )
 from graphmgpu.graph._array import Array, as_array
 from graphmgpu.graph._layers import lowered_now
@@ -63,7 +61,8 @@ class _Solver(ABC):
                 f"a has shape {a.shape}, and the pattern that was analysed has {self.shape}; "
                 "make a new solver"
             )
-        return with_pattern_of(old, sparse.triangle(a, old.lower, old.unit))
+        new = sparse.triangle(a, old.lower, old.unit).rows
+        return old._replace(rows=require_pattern(old.rows, new, "make a new solver"))
 
     def _right_hand_side(self, b: Any, trans: object) -> tuple[Any, DType, bool, bool]:
         """b, the result's dtype, and whether to transpose and to conjugate the triangle."""
@@ -172,12 +171,9 @@ class LocalTriangularSolver(_Solver):
         return self.solve(b, trans=trans)
 
 
-def packed_solver(a: Any, lower: bool, unit: bool) -> LocalTriangularSolver:
-    """For one of two factors that may share a matrix. It is no mistake if only the other factor has
-    entries off the diagonal, so there is no warning about that.
-    """
-    solver, rows = object.__new__(LocalTriangularSolver), rows_of(a, check.solve_dtype(a.dtype))
-    solver._take(LocalFactors(triangle_of(rows, lower, unit, packed=True)))
+def solver_with(factors: LocalFactors) -> LocalTriangularSolver:
+    """For a triangle that has been checked already."""
+    (solver := object.__new__(LocalTriangularSolver))._take(factors)
     return solver
 
 
@@ -233,7 +229,7 @@ class TriangularSolver(_Solver):
 
     def _parts_for(self, flip: bool) -> PlacedParts:
         client, parts = current_client(), self._placed.get(flip)
-        if parts is None or parts.client is not client or parts.is_gone:
+        if parts is None or not parts.serves(client):
             triangle = transposed(self._triangle) if flip else self._triangle
             parts = self._placed[flip] = PlacedParts(triangle, self._count, client, kept=True)
         return parts

@@ -7,7 +7,7 @@ import numpy as np
 from graphmgpu.api import _checks as check
 from graphmgpu.backends._sparse._base import Triangle
 from graphmgpu.backends._sparse._rows import is_sparse, rows_of, triangle_of
-from graphmgpu.program._dtypes import DType
+from graphmgpu.program._dtypes import DType, accumulator_dtype
 
 
 def matrix(a: Any) -> None:
@@ -19,6 +19,11 @@ def matrix(a: Any) -> None:
     if len(a.shape) != 2:
         raise ValueError(f"a has shape {a.shape}; reshape it to a sparse matrix with two axes")
     check.supported(a.dtype, "a")
+
+
+def arithmetic_dtype(dtype: DType) -> DType:
+    """Of a product. Sums that wrap at 64 bits are exact for all integers and booleans."""
+    return np.dtype(np.int64) if dtype.kind in "biu" else accumulator_dtype(dtype)
 
 
 def triangle(

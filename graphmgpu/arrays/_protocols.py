@@ -11,6 +11,7 @@ import dask.array as da
 import numpy as np
 from dask.array.core import load_store_chunk
 
+from graphmgpu.api._sparse_matrix import computed_like
 from graphmgpu.arrays import _stores, _views
 from graphmgpu.arrays._client import leaves, require_client_memory
 from graphmgpu.arrays._dispatch import dispatch, takes_like
@@ -240,6 +241,18 @@ def __array__(self: Array, dtype: Any = None, copy: bool | None = None) -> Any:
     if not has_unknown_shape(self):
         require_client_memory(self.nbytes, "this array")
     return Result.__array__(self, dtype)
+
+
+@_method
+def matvec(self: Array, x: Any) -> Any:
+    """``self @ x`` computed now, in NumPy or CuPy as `x` is, for those libraries' solvers."""
+    return computed_like(x, self @ x)
+
+
+@_method
+def rmatvec(self: Array, x: Any) -> Any:
+    """The same for the conjugate transpose."""
+    return computed_like(x, (self.T @ x.conj()).conj())
 
 
 @_method

@@ -163,14 +163,15 @@ def run(
     return run_all(label, options, algorithm, *arguments, **keywords)[0]
 
 
-def wait(*matrices: Matrix) -> list[Matrix]:
+def wait(*matrices: Matrix, in_this_thread: bool = False) -> list[Matrix]:
     """Compute results and keep them, so that a long loop holds only those of its last round.
     Inside `with stage("reducing to a band"):` the progress bar has that label.
     """
     job().settle(matrices)
     if job().is_imagined:
         return [*matrices]
-    return [Matrix.of(operand(x, job().context)) for x in finished([*map(as_array, matrices)])]
+    kept = finished([*map(as_array, matrices)], in_this_thread)
+    return [Matrix.of(operand(x, job().context)) for x in kept]
 
 
 def values_of(x: Matrix, *, usually: Any) -> HostArray:

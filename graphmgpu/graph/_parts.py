@@ -1,4 +1,4 @@
-"""The parts of a sparse triangle on the workers of a cluster."""
+"""The parts of a sparse triangle, and the blocks of a sparse matrix, on the workers."""
 
 import uuid
 from collections.abc import Callable
@@ -6,26 +6,27 @@ from functools import partial
 
 from distributed import Client, Future, wait
 
+from graphmgpu.algorithms._kept_values import KeptValues
+from graphmgpu.algorithms._row_blocks import RowBlocks
 from graphmgpu.algorithms._sparse_parts import Parts
-from graphmgpu.backends._sparse._base import Triangle
+from graphmgpu.backends._sparse._base import Rows, Triangle
 from graphmgpu.graph._executor import executor
 from graphmgpu.graph._lowering import Lowering
 from graphmgpu.graph._operand import private
+from graphmgpu.program._dtypes import DType
 from graphmgpu.program._program import Options, Program
 from graphmgpu.program._steps import Value
 from graphmgpu.program.passes._schedule import schedule
+from graphmgpu.program.tiling._edges import Edges
 from graphmgpu.runtime.dask._context import context_of
 from graphmgpu.runtime.dask._progress import counting_tasks
 
 
-class PlacedParts(Parts):
-    def __init__(
-        self, triangle: Triangle, count: int | None, client: Client | None, kept: bool
-    ) -> None:
+class _OnWorkers(KeptValues):
+    def _join(self, client: Client | None, dtype: DType) -> None:
         self.client, self.context = client, context_of(client)
-        self._options = Options(self.context.machine, triangle.rows.values.dtype)
-        wrap = partial(private, context=self.context)
-        super().__init__(triangle, count, self.context.machine, wrap, kept)
+        self._options = Options(self.context.machine, dtype)
+        self._private = partial(private, context=self.context)
 
     def _keep(self, add: Callable[[Program], Value]) -> object:
         """Start on a value. Returns its future, or without a cluster the value itself."""
@@ -34,16 +35,12 @@ class PlacedParts(Parts):
         tasks, key = lowered.tasks.by_key, lowered.key_of(value)
         return executor(self.client, brief=True, wait=False)(tasks, key)
 
-    @property
-    def is_gone(self) -> bool:
-        """Whether the cluster has been restarted since, or has given up on a part."""
+    def serves(self, client: Client | None) -> bool:
+        """Not another cluster, nor one that has been restarted since or has given up on a part."""
         states = {getattr(each, "status", None) for each in self._kept.values()}
-        return bool(states & {"cancelled", "error"})
+        return client is self.client and not states & {"cancelled", "error"}
 
-    def analyse(self) -> None:
-        """Return when the first copy of every part is ready."""
-        for part, rank in enumerate(self.layout.owners):
-            self.values(Program(self._options), part, rank)
+    def _await_kept(self) -> None:
         futures = [each for each in self._kept.values() if isinstance(each, Future)]
         if self.client and not self.client.asynchronous:
             with counting_tasks(self.client):
@@ -51,3 +48,31 @@ class PlacedParts(Parts):
             for future in futures:
                 if future.status == "error":
                     future.result()
+
+
+class PlacedParts(_OnWorkers, Parts):
+    def __init__(
+        self, triangle: Triangle, count: int | None, client: Client | None, kept: bool
+    ) -> None:
+        self._join(client, triangle.rows.values.dtype)
+        super().__init__(triangle, count, self.context.machine, self._private, kept)
+
+    def analyse(self) -> None:
+        """Return when the first copy of every part is ready."""
+        for part, rank in enumerate(self.layout.owners):
+            self.values(Program(self._options), part, rank)
+        self._await_kept()
+
+
+class PlacedBlocks(_OnWorkers, RowBlocks):
+    def __init__(
+        self, rows: Rows, width: int, layout: tuple[Edges, bool], client: Client | None
+    ) -> None:
+        self._join(client, rows.values.dtype)
+        super().__init__(rows, width, layout, self.context.machine, self._private)
+
+    def upload(self) -> None:
+        """Return when the workers have all blocks."""
+        for block in range(self.count):
+            self.block(Program(self._options), block)
+        self._await_kept()

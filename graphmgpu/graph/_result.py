@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import dask
@@ -11,7 +12,7 @@ import numpy as np
 from distributed import Client, Future, as_completed, futures_of, wait
 
 from graphmgpu.graph._collect import collect, computing
-from graphmgpu.graph._executor import brief_executor, is_brief, with_executor
+from graphmgpu.graph._executor import brief_executor, executor, is_brief, with_executor
 from graphmgpu.graph._layers import plan_of
 from graphmgpu.graph._lowering import tile_keys
 from graphmgpu.graph._pickles import reduced
@@ -115,10 +116,7 @@ class Result(da.Array):
             if client:
                 await_records()
             if not kwargs and (get := _direct_executor(plan, client)):
-                keys = tile_keys(self.name, self.chunks)
-                made = get(needed_for(all_tasks(self.dask), *keys), keys)
-                tiles = dict(zip(keys, made, strict=True))
-                return type(self)(tiles, self.name, self.chunks, meta=meta_of(self))
+                return _persisted_by(get, [self])[0]
             return super().persist(**with_executor(kwargs))
 
     def __dask_postpersist__(self) -> tuple[Any, tuple[Any, ...]]:
@@ -132,8 +130,22 @@ class Result(da.Array):
         return of_this_type, arguments
 
 
-def finished(arrays: Sequence[da.Array]) -> list[da.Array]:
-    """The arrays persisted, once the devices are done with them. Raises their errors."""
+def _persisted_by(get: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
+    keys, tasks = [tile_keys(x.name, x.chunks) for x in arrays], dict[Any, Any]()
+    for x in arrays:
+        tasks |= all_tasks(x.dask)
+    made = get(needed_for(tasks, *chain(*keys)), keys)
+    return [
+        type(x)(dict(zip(own, tiles, strict=True)), x.name, x.chunks, meta=meta_of(x))
+        for x, own, tiles in zip(arrays, keys, made, strict=True)
+    ]
+
+
+def finished(arrays: Sequence[da.Array], in_this_thread: bool = False) -> list[da.Array]:
+    """The arrays persisted, once the devices are done with them. Raises their errors.
+
+    With no cluster, a few tasks can run `in_this_thread`, where an interrupt reaches them.
+    """
     client = current_client()
     if client and client.asynchronous:
         raise RuntimeError("wait blocks until the workers are done; use a synchronous client")
@@ -142,8 +154,12 @@ def finished(arrays: Sequence[da.Array]) -> list[da.Array]:
             stack.enter_context(computing(x, plan_of(x)))
         if client:
             await_records()
-        held = [x.persist() for x in arrays] if len(arrays) == 1 else None
-        held = held or [*dask.persist(*arrays, **with_executor({}))]
+        if in_this_thread and not client:
+            held = _persisted_by(executor(None, brief=True), arrays)
+        elif len(arrays) == 1:
+            held = [arrays[0].persist()]
+        else:
+            held = [*dask.persist(*arrays, **with_executor({}))]
         if client:
             futures += (future for x in held for future in futures_in(x.dask))
             for future in as_completed(futures_of(held)):

@@ -31,7 +31,7 @@ def bundle(names: Sequence[Hashable], *arrays: Source) -> Bundle:
     return Bundle(dict(zip(names, arrays, strict=True)))
 
 
-def _copy(queue: Queue, view: BlockView, dtype: DType | None = None) -> Tile:
+def uploaded(queue: Queue, view: BlockView, dtype: DType | None = None) -> Tile:
     copy = queue.empty(view.shape, dtype or view.pieces[0][1].dtype)
     queue.fill(copy, view)
     return copy
@@ -56,7 +56,7 @@ def take_rows(form: Form, block: LazyView | Tile, picks: Bundle, which: Hashable
             return whole[numbers]
         with device(form.on_device).queue() as queue:
             taken = queue.empty(form.shape, form.dtype)
-            at = _copy(queue, BlockView.of(numbers))
+            at = uploaded(queue, BlockView.of(numbers))
             stager = Stager(queue, view.shape[0] * view.shape[1], form.dtype)
             with stager.load(view) as source, queue.computing() as compute:
                 compute.call(source.take, at, 0, taken)
@@ -68,8 +68,8 @@ def put_rows(form: Form, picks: Bundle, which: Sequence[Hashable], *blocks: Tile
     rows = [picks.arrays[each] for each in which]
     view = BlockView.stacked([BlockView.of(block) for block in blocks])
     with held_still(*rows) as numbers, device(form.on_device).queue() as queue:
-        at = _copy(queue, BlockView.stacked([BlockView.of(each) for each in numbers]))
-        stacked, tile = _copy(queue, view, form.dtype), queue.empty(view.shape, form.dtype)
+        at = uploaded(queue, BlockView.stacked([BlockView.of(each) for each in numbers]))
+        stacked, tile = uploaded(queue, view, form.dtype), queue.empty(view.shape, form.dtype)
         with queue.computing() as compute:
             compute.call(tile.__setitem__, at, stacked)
         return Output(queue, tile, form).close()
@@ -82,8 +82,8 @@ def multiply_rows(form: Form, flops: int, a: Bundle, width: int, *blocks: LazyVi
         host = Rows(*arrays)
         c = queue.empty((len(host.starts) - 1, width), host.values.dtype)
         if blocks:
-            rows = Rows(*(_copy(queue, BlockView.of(array)) for array in host))
-            b = _copy(queue, BlockView.stacked([block.open() for block in blocks]), c.dtype)
+            rows = Rows(*(uploaded(queue, BlockView.of(array)) for array in host))
+            b = uploaded(queue, BlockView.stacked([block.open() for block in blocks]), c.dtype)
             with queue.computing() as compute:
                 compute.call(multiply, own.backend.asynchronous, rows, b, c)
             queue.flops += flops

@@ -45,11 +45,11 @@ def analysed(indices: Indices, values: Source) -> Values:
     label, own = Values(indices, values), device()
     if len(indices.starts[...]) > 1:
         with own.cache.lock:
-            _factor(label, own)
+            cached_factor(label, own)
     return label
 
 
-def _factor(label: Values, own: Device) -> Factor:
+def cached_factor(label: Values, own: Device) -> Factor:
     indices, cuda = label.indices, own.backend.asynchronous
 
     @contextmanager
@@ -94,7 +94,7 @@ def solve_part(
     own = device(form.on_device)
     with ExitStack() as stack:
         with own.cache.lock:
-            factor = _factor(label, own) if prod(b.shape) else None
+            factor = cached_factor(label, own) if prod(b.shape) else None
             queue = stack.enter_context(own.queue(gpu_lock()))
         x = queue.empty(b.shape, form.dtype)
         if factor:

@@ -239,7 +239,7 @@ def _ones(*shape):
         lambda: gm.qr(_ones(3000, 30), tile=1),
         lambda: gm.qr(_ones(30, 6000), "r", tile=1),
         lambda: gm.svd(_ones(100_000, 3), tile=1),
-        lambda: gm.svd(_ones(3000, 30), k=3, tile=1),
+        lambda: gm.svd(_ones(60_000, 30), k=3, tile=1),
         lambda: gm.lstsq(_ones(3000, 30), _ones(3000), tile=1),
         lambda: gm.lstsq(_ones(3000, 3), _ones(3000, 600), tile=1),
         lambda: gm.solve(_ones(305, 305), _ones(305, 105), assume_a="pos", tile=1),

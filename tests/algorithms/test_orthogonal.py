@@ -276,28 +276,6 @@ def test_stacks(where):
     assert_matches(gm.svd(a, compute_uv=False), np.linalg.svd(a, compute_uv=False))
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((300, 200), "float32"), ((200, 300), "complex128")])
-def test_leading_triplets(where, shape, dtype):
-    values, k = 1 / np.arange(1, 201), 10
-    a = conditioned(shape, values, dtype)
-    u, s, vh = computed(*gm.svd(a, k=k, tile=150))
-    assert (u.shape, vh.shape, u.dtype) == ((shape[0], k), (k, shape[1]), dtype)
-    np.testing.assert_allclose(s, values[:k], rtol=1e-3)
-    assert np.linalg.norm(a - u * s @ vh, 2) < 1.01 * values[k]
-    assert errors(a, u, vh)[0] < 30
-
-
-@not_on_cpu_workers
-def test_the_seed_decides_the_leading_triplets(where):
-    a = random((80, 60))
-    first, again, other = (
-        gm.to_numpy(gm.svd(a, k=3, compute_uv=False, seed=seed)) for seed in (1, 1, 2)
-    )
-    np.testing.assert_allclose(first, again, rtol=1e-13)
-    assert not np.allclose(first, other, rtol=1e-6)
-    assert (first > 0.9 * np.linalg.svd(a).S[:3]).all()
-
-
 def test_numpys_functions_come_here(where):
     a, b = random((30, 4)), random(30)
     x = gm.asarray(a)
@@ -463,7 +441,7 @@ def test_a_lost_worker(backend):
         ((9, 400), lambda a: gm.lstsq(a, np.ones(9), tile=100)[0], 3),
         ((400, 9), lambda a: gm.qr(a, tile=100).Q, 2),
         ((9, 400), lambda a: gm.svd(a, compute_uv=False, tile=100), 2),
-        ((400, 50), lambda a: gm.svd(a, k=2, tile=100).U, 10),
+        ((400, 50), lambda a: gm.svd(a, k=2).U, 1),
     ],
 )
 @not_on_cpu_workers

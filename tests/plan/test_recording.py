@@ -44,7 +44,7 @@ def test_no_call_lowers_anything(monkeypatch):
     monkeypatch.delattr(_layers, "lower")
     tall, a = gm.to_device(random((300, 6)), tile=50), gm.to_device(A, tile=5)
     results = [
-        *gm.svd(tall, k=2, tile=50),
+        *gm.svd(tall, tile=50),
         *gm.lstsq(tall, tall[:, 0], tile=50),
         *gm.slogdet(a),
         *gm.qr(tall.T, tile=50),

@@ -355,6 +355,57 @@ def _adapt_sparse(module):
     vars(module).update(TunedPattern=Pattern, CudaPattern=Pattern, multiply=_on_the_cpu(multiply))
 
 
+def _adapt_incomplete(module):
+    from graphmgpu.backends._sparse import _incomplete
+
+    def factor(kind, rows, diagonal, lower):
+        return getattr(_incomplete, kind)(*rows, diagonal)
+
+    module.factor = lambda *arguments: factor(*unwrapped(arguments))
+
+
+def _adapt_vectors(module):
+    from graphmgpu.backends._vectors._cpu import CpuVectorKernels
+
+    class Kernels:
+        def __init__(self, dtype, columns, empty):
+            self._cpu = CpuVectorKernels()
+
+        def launcher(self, loop, vectors, scalars, a):
+            own = {name: _contiguous(x) for name, x in vectors.items()}
+            return self._cpu.launcher(loop, own, _contiguous(scalars), unwrapped(a))
+
+        def __getattr__(self, name):
+            return lambda *arrays: getattr(self._cpu, name)(*map(_contiguous, arrays))
+
+    module.CudaVectorKernels = Kernels
+
+
+def _contiguous(x):
+    if not (isinstance(x, int) or (isinstance(x, ndarray) and x.flags.c_contiguous)):
+        raise TypeError("a kernel is given an array that is not contiguous on the device")
+    return unwrapped(x)
+
+
+def _csr_matrix(arrays, shape):
+    """As much of CuPy's as the factorizations ask of it."""
+    import scipy.sparse
+
+    def converted(a):
+        return SimpleNamespace(
+            **{x: on_device(getattr(a, x)) for x in ("indptr", "indices", "data")}
+        )
+
+    a = scipy.sparse.csr_array(unwrapped(arrays), shape=shape)
+    return SimpleNamespace(
+        T=SimpleNamespace(tocsr=lambda: converted(a.T.tocsr())),
+        tocoo=lambda copy: SimpleNamespace(row=on_device(a.tocoo().row)),
+    )
+
+
+_CONTENTS["cupyx.scipy.sparse"]["csr_matrix"] = _csr_matrix
+
+
 def _adapt_rates(module):
     """A processor would need many seconds for the products by which a GPU is timed."""
     if driver.SIMULATED:
@@ -367,5 +418,7 @@ ADAPTERS = {
     "graphmgpu.backends._cuda._sparse._autotuner": _adapt_sparse,
     "graphmgpu.backends._cuda._sparse._factor": _adapt_sparse,
     "graphmgpu.backends._cuda._sparse._product": _adapt_sparse,
+    "graphmgpu.backends._cuda._sparse._incomplete": _adapt_incomplete,
+    "graphmgpu.backends._cuda._vectors._kernels": _adapt_vectors,
     "graphmgpu.runtime.device._rates": _adapt_rates,
 }

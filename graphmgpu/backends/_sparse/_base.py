@@ -44,3 +44,24 @@ class Pattern(Protocol):
 
     def factor(self, triangle: Triangle, empty: Allocator | None) -> Factor:
         """For a triangle of this pattern. `empty` is as it was for the analysis."""
+
+
+class Slices(NamedTuple):
+    """How a GPU shares out the rows of a matrix among warps, for its product with a vector."""
+
+    tops: Tile  # the first row of each slice, and last the number of rows
+    firsts: Tile  # the same for its entries
+    offsets: Tile  # for each row, where it begins in its slice
+    pieces: Tile  # of long rows: the first entry, the number of entries, and the place of the sum
+
+
+class SlicedRows(NamedTuple):
+    """A matrix on a device, ready for products. A CPU needs no slices."""
+
+    rows: Rows
+    width: int
+    slices: Slices | None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (*self.rows, *(self.slices or ())))

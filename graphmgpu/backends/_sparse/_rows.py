@@ -28,9 +28,11 @@ def _arrays(like: Tile) -> Any:
 
 def _csr(rows: Rows, shape: tuple[int, ...]) -> Any:
     """A new object, which has no stale flags about the order of its indices."""
-    on_device = is_cupy(rows.values)
-    kind = sys.modules["cupyx.scipy.sparse"].csr_matrix if on_device else scipy.sparse.csr_array
-    return kind(rows[::-1], shape=shape)
+    if not is_cupy(rows.values):
+        return scipy.sparse.csr_array(rows[::-1], shape=shape)
+    from cupyx.scipy.sparse import csr_matrix
+
+    return csr_matrix(rows[::-1], shape=shape)
 
 
 def _as_rows(csr: Any, dtype: DType, copy: bool) -> Rows:
@@ -100,13 +102,10 @@ def triangle_of(rows: Rows, lower: bool, unit: bool, packed: bool = False) -> Tr
     filled, innermost = _innermost(rows, lower)
     only_other = False
     if len(rows.values) and (filled & ~inside(rows.columns[innermost], numbers)).any():
-        row_numbers = _csr(rows, (n, n)).tocoo(copy=False).row
-        keep = inside(rows.columns, row_numbers)
-        off_diagonal = (rows.columns != row_numbers) & (rows.values != 0)
+        keep = inside(rows.columns, of_entries := row_numbers(rows, n))
+        off_diagonal = (rows.columns != of_entries) & (rows.values != 0)
         only_other = bool(off_diagonal.any()) and not (off_diagonal & keep).any()
-        kept_before = xp.zeros(len(keep) + 1, np.int64)
-        xp.cumsum(keep, out=kept_before[1:])
-        rows = Rows(kept_before[rows.starts], rows.columns[keep], rows.values[keep])
+        rows = selected(rows, keep)
         filled, innermost = _innermost(rows, lower)
     if not unit:
         if len(rows.values):
@@ -125,6 +124,19 @@ def triangle_of(rows: Rows, lower: bool, unit: bool, packed: bool = False) -> Tr
     return Triangle(rows, lower, unit)
 
 
+def row_numbers(rows: Rows, width: int) -> Tile:
+    """The row of each entry."""
+    return _csr(rows, (len(rows.starts) - 1, width)).tocoo(copy=False).row
+
+
+def selected(rows: Rows, keep: Tile) -> Rows:
+    """A copy with only the entries that are to be kept."""
+    xp = _arrays(keep)
+    kept_before = xp.zeros(len(keep) + 1, np.int64)
+    xp.cumsum(keep, out=kept_before[1:])
+    return Rows(kept_before[rows.starts], rows.columns[keep], rows.values[keep])
+
+
 def _innermost(rows: Rows, lower: bool) -> tuple[Tile, Tile]:
     """Which rows have entries, and for those the entry that lies farthest towards the other
     triangle.
@@ -135,23 +147,28 @@ def _innermost(rows: Rows, lower: bool) -> tuple[Tile, Tile]:
 
 
 def transposed(triangle: Triangle) -> Triangle:
-    rows, n = triangle.rows, triangle.n
-    if len(rows.values):
-        rows = _as_rows(_csr(rows, (n, n)).T.tocsr(), rows.values.dtype, copy=False)
+    rows = (
+        transposed_rows(triangle.rows, triangle.n) if len(triangle.rows.values) else triangle.rows
+    )
     return Triangle(rows, not triangle.lower, triangle.unit)
+
+
+def transposed_rows(rows: Rows, width: int) -> Rows:
+    csr = _csr(rows, (len(rows.starts) - 1, width))
+    return _as_rows(csr.T.tocsr(), rows.values.dtype, copy=False)
 
 
 def on_host(rows: Rows) -> Rows:
     return Rows(*(array.get() for array in rows)) if is_cupy(rows.values) else rows
 
 
-def with_pattern_of(old: Triangle, new: Triangle) -> Triangle:
+def require_pattern(old: Rows, new: Rows, remedy: str) -> Rows:
     """The new values beside the old indices, if those are the same."""
-    xp = _arrays(old.rows.values)
-    starts, columns, values = map(xp.asarray, on_host(new.rows) if xp is np else new.rows)
-    if not (xp.array_equal(starts, old.rows.starts) and xp.array_equal(columns, old.rows.columns)):
+    xp = _arrays(old.values)
+    starts, columns, values = map(xp.asarray, on_host(new) if xp is np else new)
+    if not (xp.array_equal(starts, old.starts) and xp.array_equal(columns, old.columns)):
         raise ValueError(
             "a has another pattern than the matrix that was analysed; store a zero where an entry "
-            "has vanished, or make a new solver"
+            f"has vanished, or {remedy}"
         )
-    return old._replace(rows=old.rows._replace(values=values))
+    return old._replace(values=values)

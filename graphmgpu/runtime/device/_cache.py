@@ -1,4 +1,4 @@
-"""What a device keeps between tasks, and can make again: the analysed parts of sparse factors, and
+"""What a device keeps between tasks, and can make again: sparse matrices and their analyses, and
 what a product engine has derived from its operands.
 """
 
@@ -11,7 +11,8 @@ from graphmgpu.backends._notices import warn_once
 
 
 class _Sized(Protocol):
-    nbytes: int
+    @property
+    def nbytes(self) -> int: ...
 
 
 T = TypeVar("T", bound=_Sized)
@@ -73,7 +74,7 @@ class Cache:
             del self._items[label]
         warn_once(
             "cache",
-            "a worker dropped part of a sparse factor to make room, and must analyse it again for "
-            "the next solve; raise memory.device or add workers",
+            "a worker dropped part of a sparse factor or matrix to make room, and must take it in "
+            "again for its next use; raise memory.device or add workers",
         )
         return True

@@ -26,6 +26,20 @@ def _kernel(name: str) -> Any:
     return module("levels.cu", *_PLAIN, *_KEYED, *_VALUED).get_function(name)
 
 
+def _levels_of(triangle: Triangle, source: "_Outline") -> Tile:
+    """The level of each row, and one more entry that means nothing."""
+    levels, columns = cupy.full(triangle.n + 1, -1, np.int32), cupy.asarray(triangle.rows.columns)
+    over(triangle.n, _kernel("find_levels"), source.struct, columns, levels)
+    return levels
+
+
+def rows_by_level(triangle: Triangle) -> tuple[Tile, list[int]]:
+    """The rows in the order of their levels, and the edges of the levels in that order."""
+    levels = _levels_of(triangle, _Outline(triangle))[:-1]
+    sizes = cupy.bincount(levels).get()
+    return cupy.argsort(levels).astype(np.int32), [0, *sizes.cumsum().tolist()]
+
+
 class Levels:
     """`rows` gives the row at each place of the order. `starts` and `columns` are the CSR indices
     of the reordered matrix. `slices` and `shifts` cut it into the shares of single warps, and
@@ -36,8 +50,7 @@ class Levels:
         self._n = triangle.n
         self.diagonal = not triangle.unit
         source, columns = _Outline(triangle), triangle.rows.columns
-        levels = cupy.full(self._n + 1, -1, np.int32)
-        over(self._n, _kernel("find_levels"), source.struct, cupy.asarray(columns), levels)
+        levels = _levels_of(triangle, source)
         count = int(levels[:-1].max()) + 1
         longest = self._order(source, levels, np.int32 if count < 2**28 else np.int64, empty)
         self.gates = empty((-(-self._n // _GATED),), levels.dtype)
