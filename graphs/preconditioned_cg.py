@@ -1,8 +1,4 @@
-"""Conjugate gradients with an incomplete Cholesky factor, for a symmetric positive definite matrix.
-
-A sparse solve is shorter than a trip through the scheduler. So the whole iteration is one task,
-whose vectors never leave the worker's device.
-"""
+"""Conjugate gradients with an incomplete Cholesky factor, for a sparse positive definite matrix."""
 
 import argparse
 import time
@@ -11,7 +7,6 @@ from contextlib import suppress
 import numpy as np
 import scipy.io
 import scipy.sparse as sp
-from distributed import futures_of
 
 import graphmgpu as gm
 
@@ -29,31 +24,6 @@ def incomplete_cholesky(a):
     raise ValueError("the matrix is not positive definite")
 
 
-def iterate(a, b, tolerance):
-    """Runs on the worker that has b. Returns x, the iterations and their seconds."""
-    precondition, xp = incomplete_cholesky(a).matvec, np
-    if on_gpu := not isinstance(b, np.ndarray):
-        import cupy as xp
-        import cupyx.scipy.sparse
-
-        a = cupyx.scipy.sparse.csr_matrix(a)
-
-    x, r, goal = xp.zeros_like(b), b.copy(), tolerance * float(xp.linalg.norm(b))
-    p = precondition(r)
-    rho, start = xp.vdot(r, p), time.perf_counter()
-    for iteration in range(1, 10 * len(b)):
-        q = a @ p
-        step = rho / xp.vdot(p, q)
-        x += step * p
-        r -= step * q
-        if not float(xp.linalg.norm(r)) > goal:  # the one number that comes to the host
-            return x.get() if on_gpu else x, iteration, time.perf_counter() - start
-        z = precondition(r)
-        rho, previous = xp.vdot(r, z), rho
-        p = z + rho / previous * p
-    raise ValueError("the iteration does not converge")
-
-
 def read(path):
     a = sp.csr_array(scipy.io.mmread(path, spmatrix=False))
     a = a.astype(np.result_type(a.dtype, float))
@@ -67,18 +37,15 @@ def read(path):
 def main(options):
     a = read(options.matrix) if options.matrix else grid(options.grid)
     b = a @ np.ones(a.shape[0])
-    with gm.Cluster({"workers": 1, "dashboard": "off"}) as cluster:
-        name = gm.topology().devices[0].name
-        data = cluster.client.scatter([a], hash=False)
-        (tile,) = futures_of(gm.to_device(b, tile=len(b)).persist())
-        task = cluster.client.submit(iterate, *data, tile, options.tolerance)
-        x, iterations, seconds = task.result()
-        residual = np.linalg.norm(gm.to_numpy(gm.matmul(a, x)) - b) / np.linalg.norm(b)
-    each = 1000 * seconds / iterations
-    print(f"n = {len(b)} on {name}: {iterations} iterations, {each:.3f} ms each")
-    print(f"relative residual {residual:.1e}")
-    if not residual < 100 * options.tolerance:
-        raise ValueError("the residual is too large")
+    with gm.Cluster(options.config):
+        kept, m = gm.to_device(a), incomplete_cholesky(a)
+        start = time.perf_counter()
+        x, info = gm.cg(kept, b, M=m, rtol=options.tolerance)
+        seconds = time.perf_counter() - start
+        residual = float(np.linalg.norm(kept @ x - b) / np.linalg.norm(b))
+    print(f"n = {len(b)}: relative residual {residual:.1e} after {seconds:.2f} s")
+    if info:
+        raise ValueError("the iteration has not converged")
 
 
 if __name__ == "__main__":
@@ -86,6 +53,7 @@ if __name__ == "__main__":
     parser.add_argument("matrix", nargs="?", help="a Matrix Market file; by default a grid is made")
     parser.add_argument("--grid", type=int, default=128, help="the side of that 5-point grid")
     parser.add_argument("--tolerance", type=float, default=1e-8, help="of the relative residual")
+    parser.add_argument("--config", help="cluster settings in YAML")
     try:
         main(parser.parse_args())
     except (OSError, EOFError, ValueError) as error:

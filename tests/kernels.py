@@ -56,7 +56,6 @@ def launch_loops():
             vectors._kernel(0, "project", dtype)  # its module has all kernels of Gram-Schmidt
             vectors._kernel(0, "product_loop", dtype, source_of(first, True))
         for dtype in FLOATS[1:3]:
-            vectors._kernel(0, "sum_pieces", dtype, source_of(first, True))
             for loop in last, *_goal._SIZE_OF_B:
                 vectors._kernel(0, "plain_loop", dtype, source_of(loop, False))
 

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
-from math import prod
 from typing import Any
 
 import click
 import numpy as np
 
 from graphmgpu._cli import _options
+from graphmgpu._cli._iterating import Iteration, iteration_options
 from graphmgpu._cli._running import CommandJob, Files, run
 from graphmgpu.api import _checks as check
 from graphmgpu.api import (
@@ -217,18 +217,22 @@ def lu(**files: Any) -> None:
 @click.option(
     "--lower", is_flag=True, help="Unless A is general, read its lower triangle, not the upper."
 )
+@iteration_options
 def solve(
     operands: tuple[str, ...], factor: str | None, assume: str, lower: bool, **files: Any
 ) -> None:
-    """Solve A X = B. A sparse A is made dense."""
+    """Solve A X = B, by factoring A or by iteration."""
+    iteration = Iteration(*(files.pop(each.name) for each in fields(Iteration)))
     if len(operands) != (2 if factor is None else 1):
         raise click.UsageError("give the two files A and B, or --factor FILE and the file B")
     if factor is None:
-        _solve(Files(operands[0], operands[1], **files), assume, lower)
-    elif assume == "gen":
+        _solve(Files(operands[0], operands[1], **files), assume, lower, iteration)
+    elif assume == "gen" and not iteration.is_asked_for:
         _lu_solve(Files(factor, operands[0], **files))
     else:
-        raise click.UsageError("--factor takes the output of lu; leave out --assume")
+        raise click.UsageError(
+            "--factor takes the output of lu; leave out --assume and the options for iterating"
+        )
 
 
 def _lu_solve(files: Files) -> None:
@@ -246,19 +250,20 @@ def _lu_solve(files: Files) -> None:
     run(replace(files, a=lu), build, square=True, dense=True)
 
 
-def _solve(files: Files, assume: str, lower: bool) -> None:
+def _solve(files: Files, assume: str, lower: bool, iteration: Iteration) -> None:
     def build(a: Any, b: Any) -> CommandJob:
-        x, n = _systems.solve(a, b, assume_a=assume, lower=lower), a.shape[0]
-        factoring = (1 if assume == "pos" else 2) * n**4 / (3 * max(1, x.size))
-
         def matrix() -> Any:
             return a if assume == "gen" else whole_of(a, lower, assume != "sym")
 
+        if not iteration.is_direct(a):
+            return iteration.job(matrix(), b, is_positive=assume == "pos")
+        x, n = _systems.solve(a, b, assume_a=assume, lower=lower), a.shape[0]
+        factoring = (1 if assume == "pos" else 2) * n**4 / (3 * max(1, x.size))
         return CommandJob(
             x, _flops(a, x, factoring + 2 * n**2), partial(_accuracy, matrix, b, False)
         )
 
-    run(files, build, square=True, dense=True)
+    run(files, build, square=True, dense=iteration.is_direct)
 
 
 @click.command(epilog=_FORMATS)
@@ -319,17 +324,17 @@ def eigh(upper: bool, values_only: bool, subset: tuple[int, int] | None, **files
 @click.option("--values-only", is_flag=True, help="Give only s, as a single array.")
 def svd(k: int | None, values_only: bool, **files: Any) -> None:
     """Find the singular value decomposition of A. The output has the arrays u, s and vh, and so is
-    .zarr, .h5 or .npz. A sparse A is made dense.
+    .zarr, .h5 or .npz. A sparse A is made dense, except with -k.
     """
     names = () if values_only else ("u", "s", "vh")
 
     def build(a: Any, _: None) -> CommandJob:
         a = a[:, None] if a.ndim == 1 else a
         x = _decompositions.svd(a, k=k, compute_uv=not values_only)
-        flops = 4 * prod(a.shape) * (k or min(a.shape[-2:])) * (4 if a.dtype.kind == "c" else 1)
+        flops = 4 * a.size * (k or min(a.shape[-2:])) * (4 if a.dtype.kind == "c" else 1)
         return CommandJob(dict(zip(names, x, strict=True)) if names else x, flops)
 
-    run(Files(**files, b=None, b_columns=None), build, square=False, dense=True, names=names)
+    run(Files(**files, b=None, b_columns=None), build, square=False, dense=not k, names=names)
 
 
 COMMANDS = matmul, solve_triangular, cholesky, lu, solve, lstsq, eigh, svd

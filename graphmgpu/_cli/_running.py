@@ -74,7 +74,7 @@ def run(
     files: Files,
     build: Callable[[Any, Any], CommandJob],
     square: bool,
-    dense: bool = False,
+    dense: bool | Callable[[Any], bool] = False,
     same_rows: bool = False,
     names: Sequence[str] = (),
 ) -> None:
@@ -92,7 +92,8 @@ def run(
     a, _, commas = files.read(files.a, files.columns)
     b = files.read(files.b, files.b_columns, commas).array if files.b is not None else None
     turn_a, turn_b = _orientation(a.shape, None if b is None else b.shape, files, square, same_rows)
-    a = in_memory(a, f"{files.a}: the dense matrix") if dense else a
+    if dense(a) if callable(dense) else dense:
+        a = in_memory(a, f"{files.a}: the dense matrix")
     b = in_memory(b, f"{files.b}: the dense matrix")
 
     with ExitStack() as stack:

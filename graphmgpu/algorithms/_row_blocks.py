@@ -103,10 +103,10 @@ def kept_product(p: Program, a: RowBlocks, b: Operand) -> None:
     machine, itemsize, width = p.options.machine, a.dtype.itemsize, b.as_columns().shape[1]
     heights = np.diff(a.edges)
     column = itemsize * max(1, int((heights + a.widths).max()))
-    sizes = (block_bytes(h, a.entries(at), itemsize) for at, h in enumerate(heights.tolist()))
-    streamed = 0 if a.stays else max(sizes)
+    sizes = [block_bytes(h, a.entries(at), itemsize) for at, h in enumerate(heights.tolist())]
+    kept, streamed = (sum(sizes) // machine.workers, 0) if a.stays else (0, max(sizes))
     machine.require(streamed + column)
-    most = max(1, (task_room(machine) - streamed) // column)
+    most = max(1, (task_room(machine, kept) - streamed) // column)
     columns = regular(width, min(most, p.options.tile or most))
     require_size((len(columns) - 1) * sum(map(len, a.reads)))
     R = p.result(Tiling((a.edges, columns)), range(b.ndim))

@@ -18,6 +18,11 @@ from graphmgpu.iterative import _gmres, _recurrences
 from graphmgpu.iterative._goal import Outcome, Request
 
 Callback = Callable[[Any], object] | None
+METHODS: dict[str, Method] = {
+    "cg": _recurrences.cg,
+    "bicgstab": _recurrences.bicgstab,
+    "gmres": _gmres.gmres,
+}
 _DEFAULT_RESTART = 20
 
 
@@ -79,7 +84,7 @@ def cg(
     >>> np.asarray(x).round(6), info
     (array([1.5, 2. , 1.5]), 0)
     """
-    return _solved(_recurrences.cg, a, b, x0, rtol, atol, maxiter, M, callback, tile)
+    return _solved("cg", a, b, x0, rtol, atol, maxiter, M, callback, tile)
 
 
 def bicgstab(
@@ -104,7 +109,7 @@ def bicgstab(
     >>> np.asarray(x).round(6), info
     (array([1., 2.]), 0)
     """
-    return _solved(_recurrences.bicgstab, a, b, x0, rtol, atol, maxiter, M, callback, tile)
+    return _solved("bicgstab", a, b, x0, rtol, atol, maxiter, M, callback, tile)
 
 
 def gmres(
@@ -145,7 +150,7 @@ def gmres(
     kinds = {each: each for each in ("x", "pr_norm", "legacy")}
     kind = check.choice(callback_type or "legacy", "callback_type", kinds)
     length = check.count(restart, "restart", "the steps of a cycle") or _DEFAULT_RESTART
-    return _solved(_gmres.gmres, a, b, x0, rtol, atol, maxiter, M, callback, tile, length, kind)
+    return _solved("gmres", a, b, x0, rtol, atol, maxiter, M, callback, tile, length, kind)
 
 
 def _vector(value: Any, name: str, a: Any) -> Any:
@@ -158,8 +163,15 @@ def _vector(value: Any, name: str, a: Any) -> Any:
     return v[:, 0] if len(v.shape) == 2 else v
 
 
-def _solved(
-    method: Method,
+def _solved(method: str, *arguments: Any) -> tuple[Array, int]:
+    x, outcome = iterated_solution(method, *arguments)
+    if outcome.info:
+        warn(f"{failure(method, outcome)}; {_remedy(method, outcome)}", scipy.linalg.LinAlgWarning)
+    return x, outcome.info
+
+
+def iterated_solution(
+    method: str,
     a: Any,
     b: Any,
     x0: Any,
@@ -171,7 +183,7 @@ def _solved(
     tile: Any,
     restart: int = 0,
     callback_type: str = "x",
-) -> tuple[Array, int]:
+) -> tuple[Array, Outcome]:
     check.require_square(a := linear_map(a, "a"), "a")
     b, n, tile = _vector(b, "b", a), a.shape[0], check.tile(tile)
     if from_mb := isinstance(x0, str) and check.choice(x0, "x0", {"Mb": True}):
@@ -186,27 +198,27 @@ def _solved(
     if any(x is not None and x.dtype.kind == "c" for x in (x0, *preconditioner)):
         dtype = np.result_type(dtype, np.complex64)
     if not n:
-        return wait(asarray(np.empty(0, dtype))), 0
+        return wait(asarray(np.empty(0, dtype))), Outcome(0, 0, 0, 0)
 
     def driver(b: Matrix, x0: Matrix | None, *maps: Any) -> tuple[list[Matrix], Outcome]:
-        x, outcome = iterate(method, request, maps, b, x0)
+        x, outcome = iterate(METHODS[method], request, maps, b, x0)
         return [x], outcome
 
     (x,), outcome = iterated(driver, dtype, tile, b, x0, a, *preconditioner)
-    if outcome.info:
-        warn(_failure(method.__name__, outcome), scipy.linalg.LinAlgWarning)
-    return x, outcome.info
+    return x, outcome
 
 
-def _failure(name: str, outcome: Outcome) -> str:
-    if not np.isfinite(outcome.residual):
-        remedy = "make sure that a, M and x0 have no infinity or NaN"
-    elif outcome.info < 0:
-        remedy = "use gmres" + " if a or M is not positive definite" * (name == "cg")
-    else:
-        remedy = "raise maxiter or rtol, or pass a better preconditioner as M"
+def failure(method: str, outcome: Outcome) -> str:
     return (
-        f"{name} has {'broken down' if outcome.info < 0 else 'not converged'} after "
+        f"{method} has {'broken down' if outcome.info < 0 else 'not converged'} after "
         f"{outcome.steps} steps: norm(b - a @ x) / norm(b) is {outcome.residual:.1e}, and is to be "
-        f"at most {outcome.tolerance:.1e}; {remedy}"
+        f"at most {outcome.tolerance:.1e}"
     )
+
+
+def _remedy(method: str, outcome: Outcome) -> str:
+    if not np.isfinite(outcome.residual):
+        return "make sure that a, M and x0 have no infinity or NaN"
+    if outcome.info < 0:
+        return "use gmres" + " if a or M is not positive definite" * (method == "cg")
+    return "raise maxiter or rtol, or pass a better preconditioner as M"

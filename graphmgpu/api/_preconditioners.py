@@ -73,7 +73,7 @@ def maps_of(m: Any, a: Any) -> list[Any]:
         name = check.choice(m, "M", {key: key for key in ("jacobi", *REMEDIES)})
         is_stored = is_sparse(a) or isinstance(a, SparseMatrix)
         if name == "jacobi" and (is_stored or is_dense(a)):
-            return [_inverse_diagonal(a if is_stored else asarray(a))]
+            return [inverse_diagonal(a if is_stored else asarray(a))]
         if not is_stored:
             raise TypeError(f"M={name!r} needs the entries of a sparse a; pass a matrix as M")
         return IncompleteFactors.of(a, name).maps
@@ -82,11 +82,11 @@ def maps_of(m: Any, a: Any) -> list[Any]:
     return m.factors.maps if isinstance(getattr(m, "factors", None), Factors) else [m]
 
 
-def _inverse_diagonal(a: Any) -> Any:
+def inverse_diagonal(a: Any) -> Any:
     diagonal = a.diagonal()
     diagonal = np.asarray(diagonal.get() if is_cupy(diagonal) else diagonal)
     if len(zeros := np.flatnonzero(diagonal == 0)):
         raise np.linalg.LinAlgError(
-            f"jacobi breaks down in row {zeros[0]}, as its diagonal is zero; pass another M"
+            f"jacobi breaks down in row {zeros[0]}, as its diagonal is zero; pick another kind"
         )
     return scipy.sparse.diags_array(1 / diagonal.astype(check.solve_dtype(a.dtype)), format="csr")

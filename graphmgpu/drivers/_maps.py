@@ -18,10 +18,14 @@ from graphmgpu.graph._layers import lowered_now
 from graphmgpu.graph._operand import private
 from graphmgpu.graph._sparse import SparseView, StoredTriangle
 from graphmgpu.plan._data import Generated
+from graphmgpu.program._limits import require_size
 from graphmgpu.program.sparse._blocks import Beside, fits_one_worker, for_vectors
 from graphmgpu.program.tiling._edges import Edges
 from graphmgpu.runtime.dask._context import current_client
 from graphmgpu.runtime.dask._long_tasks import following
+
+#: About so many tasks for each band of rows make one step.
+_TASKS_PER_BAND = 20
 
 
 class OnClient(NamedTuple):
@@ -59,6 +63,7 @@ class Placement:
         """The vectors have so many `rows` and `columns` in all."""
         machine, dtype, tile = options().machine, options().dtype, options().tile
         sizes, self._per_row = [*map(_bytes_of, maps)], columns * dtype.itemsize
+        require_size(_TASKS_PER_BAND * (rows // tile) if tile else 0)
         needs_client |= any(isinstance(a, OnClient) for a in maps)
         tiles = tile, *(a.stored.tile for a in maps if isinstance(a, SparseView))
         fits = fits_one_worker(sum(sizes) + rows * self._per_row, machine)

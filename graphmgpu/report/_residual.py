@@ -25,12 +25,10 @@ def triangle_of(a: Any, lower: bool, trans: str = "N", unit: bool = False) -> An
         return module.tril(a, -unit) if lower else module.triu(a, +unit)
 
 
-def whole_of(a: da.Array, lower: bool, conjugate: bool) -> da.Array:
+def whole_of(a: Any, lower: bool, conjugate: bool) -> Any:
     """The symmetric or Hermitian matrix that one triangle stands for."""
-    a = a.rechunk((a.chunks[0],) * 2)
-    own, image = triangle_of(a, lower), triangle_of(a, lower, "C" if conjugate else "T", unit=True)
-    whole: da.Array = own + image
-    return whole
+    a = a if scipy.sparse.issparse(a) else a.rechunk((a.chunks[0],) * 2)
+    return triangle_of(a, lower) + triangle_of(a, lower, "C" if conjugate else "T", unit=True)
 
 
 def sampled_backward_error(a: Any, x: Any, b: Any, unit: bool = False) -> tuple[float, int]:

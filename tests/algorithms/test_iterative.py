@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse as sp
 from helpers import FLOATS, assert_matches, held, operations_in, positive, random, triangle
 from scipy.sparse import linalg
@@ -79,6 +80,32 @@ def test_as_many_steps_as_scipy(where, method, kind):
         assert steps_of(getattr(gm, method), a, b, **options)[0] == pytest.approx(theirs, abs=2)
     most = theirs // 20 + 1 if method == "gmres" else theirs + 3
     assert getattr(gm, method)(a, b, maxiter=most, **options)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "kind"),
+    [
+        ("1138_bus", "cg", "ic0"),
+        ("bcsstk16", "cg", None),
+        ("mhd1280b", "cg", "ic0"),
+        ("nos3", "bicgstab", "ic0"),
+        ("t2d_q9_A_01", "bicgstab", "ilu0"),
+        ("t2d_q9_A_01", "gmres", "ilu0"),
+        ("memplus", "gmres", "jacobi"),
+    ],
+)
+def test_real_matrices_take_scipys_steps(matrices, name, method, kind):
+    a = sp.csr_array(scipy.io.mmread(matrices / f"{name}.mtx.gz", spmatrix=False))
+    m = (
+        sp.diags_array(1 / a.diagonal())
+        if kind == "jacobi"
+        else kind and gm.preconditioner(a, kind)
+    )
+    b = a @ random(a.shape[0])
+    theirs, _ = steps_of(getattr(linalg, method), a, b, rtol=1e-8, M=m)
+    ours, x = steps_of(getattr(gm, method), a, b, rtol=1e-8, M=m)
+    assert ours <= 1.1 * theirs + 1
+    assert residual(a, x, b) <= 1.001e-8
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -58,7 +58,9 @@ def test_a_product_moves_only_the_entries_that_are_read(where):
     with gm.profile() as report:
         gm.wait(kept @ x)
     assert len({key for key in picks if len(key) == 4}) == 4
-    assert sum(each.bytes_uploaded + each.bytes_from_peers for each in report.devices) <= 4 * 30 * (4 + 8)
+    assert sum(each.bytes_uploaded + each.bytes_from_peers for each in report.devices) <= 4 * 30 * (
+        4 + 8
+    )
 
 
 def test_update(where):

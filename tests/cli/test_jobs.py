@@ -18,6 +18,7 @@ import scipy.sparse
 from click.testing import CliRunner
 from cluster_helpers import Program, alive, family, saved
 from helpers import cluster_of, eventually, random, triangle
+from sparse_helpers import grid
 
 import graphmgpu as gm
 from graphmgpu._cli import main
@@ -184,13 +185,45 @@ def test_eigenvalues(command):
 
 def test_singular_values(command):
     a = random((20, 3)) @ random((3, 9))
-    for options, k in ("", 9), ("-k 3", 3):
-        done = command(f"svd a.csv {options} -o f.npz", a_csv=a)
+    for options, k in ("a.csv", 9), ("a.csv -k 3", 3), ("a.mtx -k 3", 3):
+        done = command(f"svd {options} -o f.npz", a_csv=a, a_mtx=scipy.sparse.csr_array(a))
         assert done.exit_code == 0, done.stderr
         u, s, vh = (np.load("f.npz")[name] for name in ("u", "s", "vh"))
         assert s.shape == (k,)
         np.testing.assert_allclose((u * s) @ vh, a, atol=1e-12)
     assert command("svd v.csv --values-only", v_csv="3\n4\n").stdout.split() == ["5.0"]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("half.mtx --assume pos --lower --rtol 1e-11", "cg, preconditioner ic0"),
+        ("a.mtx --method gmres --preconditioner none", "gmres, preconditioner none"),
+        ("a.npy --method bicgstab", "bicgstab, preconditioner jacobi"),
+    ],
+)
+def test_solve_by_iteration(command, line, words):
+    a, b = grid(6), random((36, 2), "complex128")
+    files = {"a_mtx": a, "half_mtx": scipy.sparse.tril(a), "a_npy": a.toarray(), "b_npy": b}
+    done = command(f"solve {line} b.npy -o x.npy", **files)
+    said = float(re.search(f"steps of {words}, relative residual (.*)", done.stderr)[1])
+    reached = max(np.linalg.norm(a @ np.load("x.npy") - b, axis=0) / np.linalg.norm(b, axis=0))
+    assert said == pytest.approx(reached, rel=0.1, abs=0)
+    assert reached < (1e-11 if "rtol" in line else 1e-8)
+
+
+def test_a_large_sparse_matrix_is_not_made_dense(command):
+    n = 500_000
+    a = scipy.sparse.diags_array([1.0, 4.0, 2.0], offsets=[-9, 0, 1], shape=(n, n), format="csr")
+    done = command("solve a.npz b.npy -o x.npy", a_npz=a, b_npy=a @ np.ones(n))
+    assert "bicgstab, preconditioner ilu0" in done.stderr
+    np.testing.assert_allclose(np.load("x.npy"), 1, atol=1e-4)
+
+
+def test_an_iteration_that_fails_writes_nothing(command):
+    done = command("solve a.mtx b.npy --maxiter 1 -o x.npy", a_mtx=grid(9), b_npy=random(81))
+    assert (done.exit_code, os.path.exists("x.npy")) == (1, False)
+    assert re.fullmatch("Error: bicgstab has not converged after 1 .* --maxiter.*\n", done.stderr)
 
 
 def test_factors_that_scipy_made(command):
@@ -255,6 +288,7 @@ def test_the_backward_error_of_a_wrong_solution(form):
         ("solve --factor f.zarr a.csv a.csv", "give the two files A and B, or --factor"),
         ("solve --factor a.csv a.csv", "a.csv: --factor takes the output of lu"),
         ("solve --factor f.zarr a.csv --assume pos", "leave out --assume"),
+        ("solve a.csv a.csv --method direct --rtol 0.1", "pick another --method"),
         ("matmul a.csv a.csv --profile a.csv", "--profile writes .json"),
         ("matmul a.csv", "Missing argument 'B'"),
     ],

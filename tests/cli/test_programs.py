@@ -148,9 +148,7 @@ def test_programs_that_check_themselves(program, name, needs, printed):
 def test_preconditioned_cg(program, tmp_path):
     scipy.io.mmwrite(tmp_path / "grid.mtx", grid(30), symmetry="symmetric")
     output = program("preconditioned_cg", "grid.mtx")
-    found = re.fullmatch(r"n = 900 on .*: (\d+) iterations, .*\nrelative residual (.*)\n", output)
-    assert int(found[1]) < 35  # plain CG takes 58
-    assert float(found[2]) < 2e-8
+    assert float(re.fullmatch(r"n = 900: relative residual (.*) after .* s\n", output)[1]) <= 1e-8
 
 
 @pytest.mark.host

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from graphmgpu.program._limits import require_size
-from graphmgpu.program._machine import Machine, running_bytes, stored_bytes
+from graphmgpu.program._machine import Machine, running_bytes, stored_bytes, workspace_bytes
 from graphmgpu.program.sparse._partition import Numbers, balanced
 from graphmgpu.program.tiling._edges import Edges, even, regular
 
 _ROW_BYTES = 11  # for its start, and its part of a slice
 #: A task has copies of the vectors that it reads, beside its results.
 _COPIES = 2
+_MOST_KEPT = 0.8  # of a budget
 
 
 class Beside(NamedTuple):
@@ -30,8 +31,19 @@ def fits_one_worker(size: int, machine: Machine) -> bool:
     return size <= min(stored_bytes(machine.budget), np.inf if machine.cuda else machine.host_limit)
 
 
-def task_room(machine: Machine) -> int:
-    return min(running_bytes(machine.budget) // machine.lanes, machine.host_limit // 8)
+def _can_stay(size: int, vectors: int, machine: Machine) -> bool:
+    """Whether each worker can keep its share of a matrix. The vectors of two steps exist at once,
+    and so do the tasks' copies of them.
+    """
+    share, needed = (ceil(x / machine.workers) for x in (size, size + 2 * _COPIES * vectors))
+    most = min(_MOST_KEPT * machine.budget, np.inf if machine.cuda else machine.host_limit)
+    return fits_one_worker(share, machine) or needed <= most
+
+
+def task_room(machine: Machine, kept: int = 0) -> int:
+    """On a worker that keeps so many bytes of a matrix."""
+    left = machine.budget - workspace_bytes(machine.budget) - kept
+    return min(min(running_bytes(machine.budget), left) // machine.lanes, machine.host_limit // 8)
 
 
 def _count(working_bytes: int, rows: int, machine: Machine) -> int:
@@ -52,7 +64,7 @@ def for_row_blocks(
     """The edges, and whether the devices have room to keep the blocks between products."""
     n = len(starts) - 1
     size = block_bytes(n, int(starts[-1]), itemsize)
-    stays = fits_one_worker(ceil((size + beside.others) / machine.workers), machine)
+    stays = _can_stay(size + beside.others, beside.per_row * n, machine)
     if tile:
         edges = regular(n, tile)
     elif not n or fits_one_worker(size + beside.others + beside.per_row * n, machine):

@@ -213,7 +213,9 @@ class Queue:
     def read_back(self, array: Tile) -> HostArray:
         """Wait for something small that this queue's kernels have written."""
         self.lane.peek.follow(self.last_kernel)
-        return self.peek(array)
+        held, values = len(self._inputs), self.peek(array)
+        del self._inputs[held:]  # or an iteration would keep all that it has ever read
+        return values
 
     def ship(self, source: Tile, target: HostArray) -> None:
         """Download part of a buffer as it stands now. It has arrived when the task returns."""

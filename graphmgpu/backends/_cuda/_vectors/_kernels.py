@@ -20,7 +20,12 @@ from graphmgpu.program._dtypes import DType
 _THREADS, _GROUP = 256, 8
 _MOST_SUMS = 4  # of a loop
 _MOST_BLOCKS = 2048
-_GRAM_SCHMIDT = "project", "add_parts", "substitute_table", "subtract"
+#: The kernels that are compiled together.
+_MODULES = (
+    ("loops.cu", ("plain_loop",)),
+    ("loops.cu", ("product_loop", "sum_pieces")),
+    ("gram_schmidt.cu", ("project", "add_parts", "substitute_table", "subtract")),
+)
 
 
 class _Kernel(NamedTuple):
@@ -43,7 +48,7 @@ def _module(file: str, written: str, dtype: DType, names: tuple[str, ...]) -> An
 
 @cache
 def _kernel(device: int, name: str, dtype: DType, written: str = "") -> _Kernel:
-    file, names = ("loops.cu", (name,)) if written else ("gram_schmidt.cu", _GRAM_SCHMIDT)
+    file, names = next((file, names) for file, names in _MODULES if name in names)
     function = _module(file, written, dtype, names).get_function(name)
     return _Kernel(function, _resident_blocks(device, function))
 
@@ -61,6 +66,12 @@ def _resident_blocks(device: int, function: Any) -> int:
 
 def _blocks(kernel: _Kernel, threads: int) -> tuple[int]:
     return (max(1, min(kernel.blocks, -(-threads // _THREADS))),)
+
+
+def _launch(kernel: _Kernel, threads: int, arrays: list[Tile], count: int) -> Callable[[], None]:
+    """It holds on to the arrays, of which the kernel's argument has only the addresses."""
+    grid, arguments = _blocks(kernel, threads), (structure(arrays, [count]),)
+    return partial(lambda _: kernel.function(grid, (_THREADS,), arguments), arrays)
 
 
 class CudaVectorKernels:
@@ -84,16 +95,14 @@ class CudaVectorKernels:
         pointers = *own, scalars, self._of_blocks, self._ticket
         if a is None:
             kernel, unused = self._kernel("plain_loop", written), [scalars] * 6
-            arguments = structure([*pointers, *unused], [len(own[0])])
-            return partial(kernel.function, _blocks(kernel, len(own[0])), (_THREADS,), (arguments,))
+            return _launch(kernel, len(own[0]), [*pointers, *unused], len(own[0]))
         assert a.slices
         (_, columns, values), (tops, firsts, offsets, pieces) = a.rows, a.slices
         if (size := 2 * len(values) // LONG + 1 if len(pieces) else 1) not in self._of_pieces:
             self._of_pieces[size] = self._empty((size,), self._dtype)
         kernel, of_pieces = self._kernel("product_loop", written), self._of_pieces[size]
         matrix, count = (columns, values, tops, firsts, offsets, of_pieces), len(tops) - 1
-        arguments = structure([*pointers, *matrix], [count])
-        launch = partial(kernel.function, _blocks(kernel, 32 * count), (_THREADS,), (arguments,))
+        launch = _launch(kernel, 32 * count, [*pointers, *matrix], count)
         if not len(pieces):
             return launch
         sum_pieces = self._kernel("sum_pieces", written).function

@@ -48,6 +48,7 @@ def source_of(loop: Loop, with_product: bool) -> str:
     end = [f"{_code(each.target, ())} = sums[{at}];" for at, each in enumerate(loop.sums)]
     end += map(_ending, loop.ending)
     lines = (
+        f"#define WITH_PRODUCT {int(with_product)}",
         f"constexpr int SCALARS = {SCALARS}, VECTORS = {len(names)}, SUMS = {len(loop.sums)};",
         f"constexpr bool ENDS = {'true' if end else 'false'};",
         "__device__ __forceinline__ void update_row(",

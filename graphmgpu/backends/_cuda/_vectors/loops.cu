@@ -1,6 +1,7 @@
 // One loop of an iterative solver. `_source.py` writes what is particular to it:
 //
 //   VECTORS, SUMS, ENDS   how many vectors and sums it has, and whether it changes any scalar
+//   WITH_PRODUCT          whether it begins with a sparse product
 //   update_row            its updates and sums for one row
 //   end_loop              its arithmetic on scalars
 //
@@ -41,6 +42,8 @@ struct State {
   }
 };
 
+#if !WITH_PRODUCT
+
 __global__ __launch_bounds__(THREADS) void plain_loop(const Arguments a) {
   State state(a);
   if (state.has_stopped()) return;
@@ -48,6 +51,8 @@ __global__ __launch_bounds__(THREADS) void plain_loop(const Arguments a) {
     update_row(a.vectors, row, T(0), state.scalars, state.sums);
   state.end(a);
 }
+
+#else
 
 // The matrix is read once, so it should not push the vectors out of the caches.
 template <typename R> __device__ R streamed(const R* at) { return __ldcs(at); }
@@ -133,3 +138,5 @@ __global__ void sum_pieces(const Offset* pieces, int count, const int* columns, 
   sum = warp_sum(sum);
   if (threadIdx.x % 32 == 0) of_pieces[pieces[3 * number + 2]] = sum;
 }
+
+#endif
