@@ -46,6 +46,7 @@ EXCEPTIONS = {
     "SciPy's refusal of a transposed complex solve": r"DID NOT RAISE .*NotImplementedError",
     "object or long double": r"dtype (object|float128|complex256), which is not supported",
     "a particular class of result": r"isinstance\(res(ult)?, ArraySubclass\)",
+    "a TypeError for a sparse matrix": r"TypeError: a is sparse and must be dense",
     "a message's exact words": r"Regex pattern did not match",
 }
 
@@ -144,5 +145,6 @@ if __name__ == "__main__":
         "-W",
         "ignore::pytest.PytestUnknownMarkWarning",
     ]
+    options += ["--timeout", "0"]  # some of NumPy's tests make tens of thousands of calls
     options += ["-o", "addopts=", "-m", "not xslow", "--pyargs", *SUITES, *sys.argv[1:]]
     sys.exit(pytest.main(options, [Substitution()]))

@@ -90,13 +90,12 @@ def eigh(
         check.choice(
             driver, "driver", dict.fromkeys(_DRIVERS if b is None else _GENERALIZED_DRIVERS)
         )
-    kind, vectors = (
-        check.choice(type, "type", {1: 1, 2: 2, 3: 3}),
-        not check.flag(eigvals_only, "eigvals_only"),
-    )
+    kind = check.choice(type, "type", {1: 1, 2: 2, 3: 3})
+    vectors = not check.flag(eigvals_only, "eigvals_only")
     problem = Problem(check.flag(lower, "lower"), vectors, kind)
     wanted = _subset(subset_by_index, subset_by_value, n)
-    if any(len(x.shape) > 2 for x in arrays):
+    # As a stack, a small generalized problem takes one task in place of many.
+    if any(len(x.shape) > 2 for x in arrays) or (arrays[1:] and wanted == Subset(range(n))):
         results = _of_stacks(problem, wanted, tile, finite, *arrays)
     else:
         results = on_square(
@@ -174,7 +173,7 @@ def _of_stacks(
     w, v = ResultType((n,), np.finfo(dtype).dtype), ResultType((n, n))
     gives = (w, v) if problem.vectors else (w,)
     job = StackJob(partial(of_stack, problem), gives, _eigh.flops_of(n, problem.vectors))
-    results = Stackable("eigh", single, job)(tile, finite, dtype, *arrays)
+    results = Stackable("eigh", single, job, batches_one=True)(tile, finite, dtype, *arrays)
     if wanted.is_by_value:
         return _between(wanted.low, wanted.high, *results)
     numbers = slice(wanted.numbers.start, wanted.numbers.stop)

@@ -122,11 +122,8 @@ def _solved(
     """The eigenpairs with these numbers, part by part. Each worker takes one part at a time, and
     parts of like size run side by side.
     """
-    values, vectors, workers = (
-        dict[int, HostArray](),
-        dict[int, Matrix](),
-        options().machine.workers,
-    )
+    values, vectors = dict[int, HostArray](), dict[int, Matrix]()
+    workers = options().machine.workers
     parts.sort(key=lambda part: len(part.numbers) if part.block else 0)
     while parts:
         turn = [parts.pop() for _ in range(min(workers, len(parts)))]

@@ -79,11 +79,8 @@ def split(
 def _halves(part: Part, point: float, wanted: Subset, vectors: bool) -> list[Part]:
     """Those of the parts below and above a point that have wanted eigenvalues."""
     assert part.block
-    (block,), n, shift = (
-        wait(add_diagonal(part.block, -point)),
-        len(part.numbers),
-        part.shift + point,
-    )
+    n, shift = len(part.numbers), part.shift + point
+    (block,) = wait(add_diagonal(part.block, -point))
     sign = polar_factor(block, hermitian=True)
     if not 0 < (count := round((n - trace(sign)) / 2)) < n:
         if point:  # rounding errors have put it outside the spectrum, whose mean is zero
@@ -119,10 +116,8 @@ def _spectral_density(a: Matrix) -> tuple[HostArray, HostArray]:
     t = constant(np.zeros((2, _LANCZOS_STEPS)))
     for step in range(_LANCZOS_STEPS):
         operands, function = ((a @ v) * scale, v, before, t), partial(lanczos_step, step)
-        before, (v, t) = (
-            v,
-            on_one_device(function, *operands, gives=[v.shape, t.shape], effort=Effort()),
-        )
+        before = v
+        v, t = on_one_device(function, *operands, gives=[v.shape, t.shape], effort=Effort())
     diagonal, beside = values_of(t, usually=[[0], [0.5]]).real.astype(float)
     nodes, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(beside[:-1], -1))
     return nodes / scale, vectors[0] ** 2

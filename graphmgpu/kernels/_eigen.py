@@ -23,10 +23,8 @@ def eigh(problem: Problem, chosen: range, stream: Stream, a: Tile) -> Any:
     """The chosen eigenvalues of one matrix, with their vectors if the problem has those."""
     if not a.size:
         return (a.real.diagonal(), a) if problem.vectors else a.real.diagonal()
-    values, part = (
-        of_stack(problem, stream.batched, a[None]).values,
-        np.s_[chosen.start : chosen.stop],
-    )
+    values = of_stack(problem, stream.batched, a[None]).values
+    part = slice(chosen.start, chosen.stop)
     return (values[0][0, part], values[1][0, :, part]) if problem.vectors else values[0, part]
 
 

@@ -101,6 +101,8 @@ def test_one_device(where, n, dtype, lower, tile, form, seed):
     [("float32", False, None, gm.to_device), ("complex128", True, 32, np.asarray)],
 )
 def test_splitting(where, little_room, dtype, lower, tile, place):
+    if tile and where.client and not where.cuda:
+        pytest.skip("takes long, and the test of a lost worker has several tiles too")
     a = hermitian(48, dtype)
     results = gm.eigh(place(with_one_triangle(a, lower)), lower=lower, tile=tile)
     assert [*map(is_resident, results)] == [where.cuda and place is gm.to_device] * 2
@@ -223,7 +225,12 @@ def assert_solves_generalized(a, b, kind, results):
 @pytest.mark.parametrize("kind", [1, 2, 3])
 @pytest.mark.parametrize(
     ("shape", "dtype", "lower"),
-    [(13, "complex128", False), (13, "float32", True), ((3, 2, 5), "complex128", False)],
+    [
+        (13, "complex128", False),
+        (13, "float32", True),
+        (6, "float64", False),
+        ((3, 2, 5), "complex128", False),
+    ],
 )
 def test_generalized_problems(where, kind, shape, dtype, lower):
     a, b = hermitian(shape, dtype), definite(np.atleast_1d(shape)[-2:], dtype)
