@@ -11,7 +11,7 @@ from graphmgpu.program.tiling._edges import Edges, counts
 
 Index = tuple[int, ...]
 
-_START = attrgetter("start")
+_START, _RANGES = attrgetter("start"), {range}
 
 
 class Label(NamedTuple):
@@ -75,6 +75,8 @@ class TiledMatrix:
         return self[tuple(map(range, self.operand.shape))]
 
     def __getitem__(self, spans: tuple[range, ...]) -> Block:
+        if type(spans) is not tuple or not _RANGES.issuperset(map(type, spans)):
+            raise TypeError(f"{self.label.name}{spans}: a block takes a range for each axis")
         if 1 in (shape := self.operand.shape):  # such an axis is broadcast
             spans = tuple(
                 range(1) if n == 1 and at else at for n, at in zip(shape, spans, strict=True)

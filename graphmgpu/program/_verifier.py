@@ -146,7 +146,7 @@ class Verifier:
             elif type(x) is not Block:
                 continue
             elif not (matrix := self._matrices[x.matrix.name]).contains(x):
-                refuse(x, f"this block is outside its matrix of shape {matrix.operand.shape}")
+                refuse(x, f"this block is outside the shape {matrix.operand.shape}, or has gaps")
             elif (tiles := self._tiles.get(x.matrix)) is None:
                 continue
             elif (turn := self._blocks.get(x[:2], inf)) == inf:

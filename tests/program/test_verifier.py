@@ -76,7 +76,7 @@ WRONG = [
     (f"{V}: this value is made twice", lambda s: (s.value(), s.value())),
     ("the program: it has no result and no value", lambda s: schedule(Program(OPTIONS))),
     # Reads
-    ("a[9:13, 0:4]: this block is outside its matrix", lambda s: s.value(s.A[range(9, 13), i])),
+    ("a[9:13, 0:4]: this block is outside the shape", lambda s: s.value(s.A[range(9, 13), i])),
     ("a[0:4, -1:3]: this block is outside", lambda s: s.tile().start(s.A[i, range(-1, 3)])),
     ("a[0:8, 0:4]: this block is outside", lambda s: s.tile().start(s.A[range(0, 8, 2), i])),
     ("a[0:4]: this block is outside", lambda s: s.value(s.A[(i,)])),
@@ -150,6 +150,12 @@ def test_a_wrong_step_is_refused(message, write):
     s.value()
     with refused(f"result[4:8, 0:4]: {message}"):
         write(s, s.tile(j))
+
+
+@pytest.mark.parametrize("spans", [(i, slice(None)), (0, 0), i])
+def test_a_block_takes_only_ranges(spans):
+    with pytest.raises(TypeError, match="a range for each axis"):
+        Sample().A[spans]
 
 
 def test_some_steps_need_a_square_tile():
