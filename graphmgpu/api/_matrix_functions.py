@@ -15,7 +15,7 @@ from graphmgpu.api._factorizations import lu_factor, lu_solve
 from graphmgpu.api._jobs import driven
 from graphmgpu.api._linalg import matmul
 from graphmgpu.api._stacks import Stackable
-from graphmgpu.drivers._blocks import copied
+from graphmgpu.drivers._matrix import copied
 from graphmgpu.graph._array import Array
 from graphmgpu.kernels._exponential import Tools, exponential, of_stack
 from graphmgpu.runtime.dask._progress import stage

@@ -1,4 +1,4 @@
-"""Making matrices, and taking them apart and together."""
+"""Making matrices, and putting them together."""
 
 from functools import partial
 from typing import Any
@@ -11,15 +11,6 @@ from graphmgpu.drivers._matrix import Matrix, job, options, run
 from graphmgpu.graph._operand import private
 from graphmgpu.program._dtypes import DType
 from graphmgpu.program._steps import Shape
-
-
-def copied(x: Matrix, columns: range | None = None, *, dtype: DType | None = None) -> Matrix:
-    """A matrix or some of its columns, in the usual tiles and by default in the job's dtype. The
-    copy of a view is no view, so it can be waited for or returned.
-    """
-    own, (m, n) = options(dtype=dtype or options().dtype), x.as_columns().shape
-    spans = range(m), range(n) if columns is None else columns
-    return run("part", own, _copies.part, x.as_columns(), *spans, (0, 1)[: x.ndim])
 
 
 def side_by_side(*parts: Matrix) -> Matrix:

@@ -7,8 +7,8 @@ import numpy as np
 from graphmgpu.algorithms._copies import ResultType
 from graphmgpu.backends._base import HostArray
 from graphmgpu.drivers._basics import cholesky, completed, has_room, on_one_device, solve_triangular
-from graphmgpu.drivers._blocks import constant, copied, identity, side_by_side
-from graphmgpu.drivers._matrix import Matrix, job, options, values_of, wait
+from graphmgpu.drivers._blocks import constant, identity, side_by_side
+from graphmgpu.drivers._matrix import Matrix, copied, job, options, values_of, wait
 from graphmgpu.drivers._norms import frobenius_norm, unit_scales
 from graphmgpu.drivers._qdwh import KEPT_MATRICES
 from graphmgpu.drivers._signs import signed_eigenvectors

@@ -12,7 +12,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from graphmgpu.algorithms._batches import batches
-from graphmgpu.algorithms._copies import distribute, download, scalar
+from graphmgpu.algorithms._copies import distribute, download, part, scalar
 from graphmgpu.algorithms._elementwise import elementwise
 from graphmgpu.algorithms._gemm import gemm, syrk
 from graphmgpu.backends._base import HostArray
@@ -22,7 +22,7 @@ from graphmgpu.graph._operand import operand
 from graphmgpu.graph._result import finished
 from graphmgpu.plan._lifetimes import between, peak_bytes
 from graphmgpu.plan._recording import record, within
-from graphmgpu.program._dtypes import BOOL
+from graphmgpu.program._dtypes import BOOL, DType
 from graphmgpu.program._limits import Size, require_size
 from graphmgpu.program._operand import Operand
 from graphmgpu.program._program import Options, Program
@@ -58,13 +58,17 @@ class Matrix(Operand):
         return run("matmul", options(), gemm, self, other)
 
     def _entrywise(self, ufunc: np.ufunc, other: "Matrix | complex") -> "Matrix":
-        chunks, dtype = self.chunks, options().dtype
+        lead, dtype = self, options().dtype
+        if isinstance(other, Matrix):
+            shape = np.broadcast_shapes(self.shape, other.shape)
+            outer = Matrix(None, shape, dtype, False, tuple(range(len(shape))))
+            lead = next(x for x in (self, other, outer) if x.shape == shape)
         if np.iscomplexobj(other) and dtype.kind != "c":
             raise TypeError(
                 f"a job in {dtype} cannot hold a complex result; run it in a complex dtype"
             )
-        if None in chunks:
-            chunks = tuple(map(sizes, for_distribution(options(), self).edges))
+        if None in (chunks := lead.chunks):
+            chunks = tuple(map(sizes, for_distribution(options(), lead).edges))
         terms = (Term(ufunc, Code(ufunc.__name__, (dtype, dtype)), dtype, (0, 1)),)
         return run(ufunc.__name__, options(), elementwise, self, other, terms=terms, chunks=chunks)  # type: ignore[arg-type]
 
@@ -163,11 +167,25 @@ def run(
     return run_all(label, options, algorithm, *arguments, **keywords)[0]
 
 
+def copied(x: Matrix, columns: range | None = None, *, dtype: DType | None = None) -> Matrix:
+    """A matrix or some of its columns, in the usual tiles and by default in the job's dtype."""
+    own, (m, n) = options(dtype=dtype or options().dtype), x.as_columns().shape
+    spans = range(m), range(n) if columns is None else columns
+    return run("part", own, part, x.as_columns(), *spans, (0, 1)[: x.ndim])
+
+
+def _in_tiles(x: Matrix) -> Matrix:
+    """Only tiles can be kept or handed to the caller, so a view or a host array is copied."""
+    is_whole = x.stored_chunks is not None and tuple(map(sum, x.stored_chunks)) == x.shape
+    is_plain = is_whole and x.axes == tuple(range(x.ndim)) and not x.conjugated
+    return x if is_plain else copied(x, dtype=x.dtype)
+
+
 def wait(*matrices: Matrix, in_this_thread: bool = False) -> list[Matrix]:
     """Compute results and keep them, so that a long loop holds only those of its last round.
     Inside `with stage("reducing to a band"):` the progress bar has that label.
     """
-    job().settle(matrices)
+    job().settle(matrices := tuple(map(_in_tiles, matrices)))
     if job().is_imagined:
         return [*matrices]
     kept = finished([*map(as_array, matrices)], in_this_thread)
@@ -178,7 +196,7 @@ def values_of(x: Matrix, *, usually: Any) -> HostArray:
     """The entries of a small result, on the client. An imagined job takes the usual ones."""
     if job().is_imagined:
         return np.broadcast_to(np.asarray(usually, x.dtype), x.shape)
-    return np.asarray(as_array(x))
+    return np.asarray(as_array(_in_tiles(x)))
 
 
 def drive(
@@ -204,10 +222,11 @@ def drive(
                 taken = [_on_host(_distributed(x)) if x.on_device else x for x in taken]
             with within(checks=_finite_checks(operands) if finite else ()):
                 results = driver(*taken)
-            own.settle(results := [results] if isinstance(results, Matrix) else results)
+                results = [*map(_in_tiles, [results] if isinstance(results, Matrix) else results)]
+            own.settle(results)
             if on_device and not resident:
                 return [x if x.on_device else _distributed(x) for x in results]
-            return [*results] if on_device else [*map(_on_host, results)]
+            return results if on_device else [*map(_on_host, results)]
 
     with suppress(_NoRoom):
         return recorded(resident=on_device or given.machine.cuda)

@@ -3,8 +3,8 @@
 from functools import partial
 
 from graphmgpu.drivers._basics import decomposed, has_room
-from graphmgpu.drivers._blocks import copied, hermitian_part
-from graphmgpu.drivers._matrix import Matrix, job, options, wait
+from graphmgpu.drivers._blocks import hermitian_part
+from graphmgpu.drivers._matrix import Matrix, copied, job, options, wait
 from graphmgpu.drivers._qdwh import KEPT_MATRICES, polar_factor
 from graphmgpu.drivers._qr import qr
 from graphmgpu.drivers._tall import suits_a_sketch, suits_one_device
@@ -32,7 +32,7 @@ def polar(a: Matrix, *, left: bool = False) -> list[Matrix]:
         (a,) = wait(copied(a))
         with stage("finding the polar factor"):
             u = polar_factor(a if m >= n else a.H)
-    u = u if m >= n else copied(u.H)
+    u = u if m >= n else u.H
     return [u, hermitian_part(a @ u.H if left else u.H @ a)]
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from graphmgpu.algorithms import _signs, _sketches
 from graphmgpu.drivers._basics import corner, decomposed, solve_triangular
-from graphmgpu.drivers._blocks import constant, copied, random
-from graphmgpu.drivers._matrix import Matrix, job, options, run, wait
+from graphmgpu.drivers._blocks import constant, random
+from graphmgpu.drivers._matrix import Matrix, copied, job, options, run, wait
 from graphmgpu.drivers._norms import column_norms, unit_scales
 from graphmgpu.drivers._orthonormal import orthonormalized
 from graphmgpu.drivers._tall import (

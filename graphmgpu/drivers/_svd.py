@@ -6,9 +6,8 @@ import numpy as np
 
 from graphmgpu.algorithms._copies import ResultType
 from graphmgpu.drivers._basics import decomposed, has_room, on_one_device
-from graphmgpu.drivers._blocks import copied
 from graphmgpu.drivers._eigh import eigh
-from graphmgpu.drivers._matrix import Matrix, options, wait, with_options
+from graphmgpu.drivers._matrix import Matrix, copied, options, wait, with_options
 from graphmgpu.drivers._polar import polar, qr_before_svd, suits_gesvd
 from graphmgpu.drivers._qr import r_factor
 from graphmgpu.drivers._signs import signed_singular_vectors
