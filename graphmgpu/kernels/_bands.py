@@ -7,6 +7,7 @@ import numpy as np
 
 from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._engine import Engine, Product, ProductOperand
+from graphmgpu.backends._reductions import any_of
 from graphmgpu.backends._sums import (
     add_compensated,
     exact_gram,
@@ -109,7 +110,7 @@ def _mend_diagonal(stream: Stream, x: Tile, sums: Tile, drifted: Tile) -> Tile:
     # Unbiased errors mostly stay below this, and are large only on the diagonal.
     allowed = 3 * len(sums) ** 0.5 * float(info.eps)
     diagonal = sums.reshape(-1)[:: sums.shape[1] + 1]
-    drifted[...] = (abs(diagonal.real - squares) > allowed * squares + float(info.tiny)).any()
+    drifted[...] = any_of(abs(diagonal.real - squares) > allowed * squares + float(info.tiny))
     diagonal[...] = squares
     return squares
 

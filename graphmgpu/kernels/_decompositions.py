@@ -10,6 +10,7 @@ import numpy as np
 
 from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._batched import Batched, Outcome
+from graphmgpu.backends._reductions import all_of
 from graphmgpu.kernels import _signs
 from graphmgpu.program._dtypes import DType
 from graphmgpu.program._steps import Effort, Form
@@ -49,7 +50,7 @@ def _store(results: list[Tile], function: Callable[..., Any], *arguments: Any) -
 
 
 def require_finite(a: Tile) -> None:
-    if not np.isfinite(a).all():
+    if not all_of(np.isfinite(a)):
         raise np.linalg.LinAlgError(
             "the matrix has an infinity or a NaN, or entries so large that their sums overflow"
         )

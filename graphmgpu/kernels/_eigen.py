@@ -7,6 +7,7 @@ import numpy as np
 
 from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._batched import Batched, Outcome
+from graphmgpu.backends._reductions import any_of
 from graphmgpu.kernels import _signs
 from graphmgpu.kernels._decompositions import require_finite
 from graphmgpu.kernels._structures import keep_band, whole
@@ -38,7 +39,7 @@ def of_stack(problem: Problem, batched: Batched, a: Tile, b: Tile | None = None)
     require_finite(a)
     if b is not None:
         factor, indefinite = batched.potrf(whole(b, "hermitian", problem.lower), True)
-        if indefinite.any():
+        if any_of(indefinite != 0):
             return Outcome(
                 (a.real[..., 0], a) if problem.vectors else a.real[..., 0], None, indefinite
             )

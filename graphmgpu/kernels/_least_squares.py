@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from graphmgpu.backends._base import Stream, Tile
+from graphmgpu.backends._reductions import norms_along
 from graphmgpu.backends._sums import subtract_product
 from graphmgpu.kernels._decompositions import identity_like, require_finite
 from graphmgpu.kernels._ranges import column_scales
@@ -54,7 +55,7 @@ def factors(rcond: float, epsilon: float, stream: Stream, t: Tile, c: Tile) -> t
         v, u, rank = _truncated_svd(rcond, stream, unit)
         if rank < n:
             inverse, squares = v @ u.conj().T, [v, _solved(stream, c, u) / scale]
-    columns, rows = np.linalg.norm(unit, axis=0), np.linalg.norm(inverse, axis=1)
+    columns, rows = norms_along(unit, 0), norms_along(inverse, 1)
     spread, inflation = columns.max() * rows.max(), (columns * rows).max()
     limits = (np.array(REFINING_FROM) * (epsilon / _EPSILON)).tolist()
     return *squares, rank, *((spread > wide) | (inflation > high) for wide, high in limits)

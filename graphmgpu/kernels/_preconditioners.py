@@ -12,6 +12,7 @@ show that, and are checked before they are used.
 import numpy as np
 
 from graphmgpu.backends._base import Stream, Tile
+from graphmgpu.backends._reductions import all_of, any_of, norms_along
 from graphmgpu.backends._sparse._embedding import ENTRIES_PER_COLUMN, embedding, uniform_like
 from graphmgpu.backends._sparse._kernels import multiply
 from graphmgpu.kernels._decompositions import identity_like, r_factor, require_finite
@@ -49,7 +50,7 @@ def _shift(sums: Tile, least: float) -> None:
     sizes = diagonal.real
     if width > n:
         sizes = np.concatenate([sizes, abs(sums[:, n:]).max(axis=0)])
-    usable = ((sizes > info.tiny / info.eps**2) & (sizes < info.max * info.eps)).all()
+    usable = all_of((sizes > info.tiny / info.eps**2) & (sizes < info.max * info.eps))
     diagonal[...] = np.where(usable, diagonal.real * (1 - least), -1)
     sums[...] = np.nan_to_num(sums)  # some versions of LAPACK take a NaN for a pivot
 
@@ -79,7 +80,7 @@ def _noise(y: Tile) -> Tile:
         )
     largest[largest == 0] = 1  # the column of R is set to zero in the end, so any size will do
     relative = min(max(_LEAST_NOISE, y.shape[1] ** 0.5 / 10), _MOST_NOISE) * float(info.eps)
-    sizes = relative * largest * np.linalg.norm(y / largest, axis=0).clip(1, None)
+    sizes = relative * largest * norms_along(y / largest, 0).clip(1, None)
     return (uniform_like(y) * (3 / len(y)) ** 0.5 * sizes.clip(least, None)).astype(y.dtype)
 
 
@@ -90,7 +91,7 @@ def from_sketch(rows: int, stream: Stream, y: Tile) -> tuple[Tile, Tile, Tile]:
     Beside rows of small weight, the noise is far more than a rounding error. So it is zero unless B
     needs it.
     """
-    is_nonzero = y.any(axis=0)
+    is_nonzero = any_of(y != 0, 0)
     y += (noise := _noise(y))
     r, effect = r_factor(stream.batched, y).values, y
     effect[...] = noise

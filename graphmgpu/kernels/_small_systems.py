@@ -11,6 +11,7 @@ import numpy as np
 
 from graphmgpu.backends._base import Tile
 from graphmgpu.backends._batched import Batched, Op, Outcome
+from graphmgpu.backends._reductions import any_of
 from graphmgpu.kernels import _determinants
 from graphmgpu.kernels._structures import (
     BANDS,
@@ -31,7 +32,7 @@ def _diagonal(a: Tile) -> Tile:
 
 def _first_zero(a: Tile) -> Tile:
     zero = _diagonal(a) == 0
-    return np.where(zero.any(axis=1), zero.argmax(axis=1) + 1, 0)
+    return np.where(any_of(zero, 1), zero.argmax(axis=1) + 1, 0)
 
 
 def cholesky(lower: bool, batched: Batched, a: Tile) -> Outcome:
@@ -113,9 +114,9 @@ def _in_range(a: Tile, b: Tile) -> tuple[Tile, Tile, Tile, Tile]:
     info, sizes = np.finfo(a.dtype), abs(a)
     largest = sizes.max(axis=(1, 2), keepdims=True)
     small, large = largest < float(info.tiny / info.eps**2), largest > float(info.max) / _GROWTH
-    scales = np.where(small, float(info.eps) ** -3, np.where(large, 1 / _GROWTH, 1))
-    if not abs(scales - 1).max():  # CuPy would take seconds to compile `any`
+    if not any_of(small | large):
         return a, b, sizes, largest
+    scales = np.where(small, float(info.eps) ** -3, np.where(large, 1 / _GROWTH, 1))
     a, b = (x * scales.astype(info.dtype) for x in (a, b))
     return a, b, (sizes := abs(a)), sizes.max(axis=(1, 2), keepdims=True)
 

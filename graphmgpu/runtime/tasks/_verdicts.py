@@ -3,6 +3,7 @@
 import numpy as np
 
 from graphmgpu.backends._base import Tile
+from graphmgpu.backends._reductions import all_of
 from graphmgpu.program._dtypes import DType
 from graphmgpu.runtime.dask._warnings import warn_caller
 
@@ -21,8 +22,8 @@ def indefinite(row: int, name: str = "the matrix") -> np.linalg.LinAlgError:
 
 def require_finite(rows: Tile) -> Tile:
     """Returns True for each row."""
-    finite = np.isfinite(rows).reshape(len(rows), -1).all(axis=1)
-    if not finite.all():
+    finite = all_of(np.isfinite(rows).reshape(len(rows), -1), 1)
+    if not all_of(finite):
         raise ValueError("an array must not contain infs or NaNs, as check_finite is true")
     return finite
 
