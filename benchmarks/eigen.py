@@ -20,7 +20,7 @@ _KINDS = "eigh", "eigvalsh", "polar", "svd"
 _DTYPES = "float32", "float64", "complex64", "complex128"
 _SEED, _DRAWS, _ORDERS = 2027, 5, (500, 30_000)
 _BUDGET = 6 * 2**30
-#: Above this order, CuPy's SVD takes minutes.
+#: CuPy's SVD is too slow to be timed above this order.
 _LARGEST_FOR_GESVD = 4096
 
 
