@@ -35,7 +35,7 @@ from graphmgpu.runtime.tasks._views import BlockView, LazyView
 
 Launch = Callable[[], object]
 #: How many flops of a small eigenproblem on the host take as long as an entry of a product does.
-_ENTRY_COST = 0.1, 1e-4  # on a CPU and on a GPU
+_ENTRY_COST = 0.1, 5e-4  # on a CPU and on a GPU
 
 
 class _Task:
@@ -216,7 +216,7 @@ class _DeviceBlocks:
             return _on_host(a, x)
         y = _tall_blocks.empty(x, (self.shape[adjoint], x.shape[1]))
         if isinstance(a, SlicedRows):
-            multiply(self._task.queue.backend.asynchronous, a.rows, x, y)
+            multiply(self._task.queue.backend.asynchronous, a.rows, x, y, a.slices)
         elif adjoint:
             return _tall_blocks.gram(stream, x, a)
         else:

@@ -110,7 +110,7 @@ def _contiguous(queue: Queue, view: BlockView, like: Tile) -> Tile:
 def sparse_times_dense(queue: Queue, a: SlicedRows, b: Tile, c: Tile) -> None:
     """c = a @ b for row-major matrices. A single column takes the kernel of the solvers."""
     if not a.slices or c.shape[1] > 1 or c.dtype.kind not in "fc":
-        multiply(queue.backend.asynchronous, a.rows, b, c)
+        multiply(queue.backend.asynchronous, a.rows, b, c, a.slices)
         return
     (scalars := queue.empty((SCALARS,), np.result_type(c.dtype, float))).fill(0)
     kernels = vector_kernels(True, c.dtype, 0, queue.empty)

@@ -349,7 +349,7 @@ def _adapt_sparse(module):
             own = self._own.factor(unwrapped(triangle), np.empty)
             return SimpleNamespace(nbytes=own.nbytes, solve=_on_the_cpu(own.solve))
 
-    def multiply(a, b, c):
+    def multiply(a, b, c, pieces=None):
         _kernels.multiply(False, a, b, c)
 
     vars(module).update(TunedPattern=Pattern, CudaPattern=Pattern, multiply=_on_the_cpu(multiply))

@@ -3,7 +3,7 @@
 import scipy.sparse
 
 from graphmgpu.backends._base import Allocator, Tile
-from graphmgpu.backends._sparse._base import Pattern, Rows, Triangle
+from graphmgpu.backends._sparse._base import Pattern, Rows, Slices, Triangle
 
 
 def analyse(cuda: bool, triangle: Triangle, empty: Allocator | None = None) -> Pattern:
@@ -20,11 +20,11 @@ def analyse(cuda: bool, triangle: Triangle, empty: Allocator | None = None) -> P
     return CudaPattern(triangle, empty) if empty else TunedPattern(triangle)
 
 
-def multiply(cuda: bool, a: Rows, b: Tile, c: Tile) -> None:
+def multiply(cuda: bool, a: Rows, b: Tile, c: Tile, slices: Slices | None = None) -> None:
     """c = a @ b, for row-major matrices of one dtype on the device."""
     if cuda:
         from graphmgpu.backends._cuda._sparse._product import multiply
 
-        multiply(a, b, c)
+        multiply(a, b, c, slices and slices.pieces)
     else:
         c[...] = scipy.sparse.csr_array(a[::-1], shape=(len(c), len(b))) @ b

@@ -9,9 +9,13 @@ import numpy as np
 from graphmgpu.backends._base import HostArray
 from graphmgpu.backends._sparse._base import Slices
 
-#: These two repeat constants of loops.cu.
-_ROWS, LONG = 32, 1024
-_SLICE = 512
+_ROWS, _SLICE = 32, 512
+LONG = 1024  # as in common.cuh
+
+
+def places_of_pieces(entries: int) -> int:
+    """How many places there are for the sums of pieces, in a matrix of so many entries."""
+    return entries // (LONG // 2) + 1
 
 
 def slices_of(starts: HostArray) -> Slices:

@@ -7,6 +7,7 @@ using Offset = long long;
 constexpr unsigned WARP = 0xffffffff;
 constexpr int HELD = 4;     // entries that a thread waits for at once
 constexpr int GATED = 32;   // places in the level order that share a gate
+constexpr int LONG = 1024;  // a product cuts longer rows into pieces of so many entries
 
 __device__ inline Offset thread_number() { return Offset(blockIdx.x) * blockDim.x + threadIdx.x; }
 

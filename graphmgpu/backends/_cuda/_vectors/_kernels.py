@@ -9,10 +9,11 @@ import cupy
 import numpy as np
 
 from graphmgpu.backends._base import Allocator, Tile
-from graphmgpu.backends._cuda._sparse._launch import c_type, over, structure
+from graphmgpu.backends._cuda._sparse._launch import c_type, structure
+from graphmgpu.backends._cuda._sparse._product import multiply_pieces
 from graphmgpu.backends._cuda._vectors._source import source_of, vectors_of
 from graphmgpu.backends._sparse._base import SlicedRows
-from graphmgpu.backends._sparse._slices import LONG
+from graphmgpu.backends._sparse._slices import places_of_pieces
 from graphmgpu.iterative._loops import Loop
 from graphmgpu.program._dtypes import DType
 
@@ -23,7 +24,7 @@ _MOST_BLOCKS = 2048
 #: The kernels that are compiled together.
 _MODULES = (
     ("loops.cu", ("plain_loop",)),
-    ("loops.cu", ("product_loop", "sum_pieces")),
+    ("loops.cu", ("product_loop",)),
     ("gram_schmidt.cu", ("project", "add_parts", "substitute_table", "subtract")),
 )
 
@@ -98,18 +99,16 @@ class CudaVectorKernels:
             return _launch(kernel, len(own[0]), [*pointers, *unused], len(own[0]))
         assert a.slices
         (_, columns, values), (tops, firsts, offsets, pieces) = a.rows, a.slices
-        if (size := 2 * len(values) // LONG + 1 if len(pieces) else 1) not in self._of_pieces:
-            self._of_pieces[size] = self._empty((size,), self._dtype)
+        if (size := places_of_pieces(len(values)) if len(pieces) else 1) not in self._of_pieces:
+            self._of_pieces[size] = self._empty((size, 1), self._dtype)
         kernel, of_pieces = self._kernel("product_loop", written), self._of_pieces[size]
         matrix, count = (columns, values, tops, firsts, offsets, of_pieces), len(tops) - 1
         launch = _launch(kernel, 32 * count, [*pointers, *matrix], count)
         if not len(pieces):
             return launch
-        sum_pieces = self._kernel("sum_pieces", written).function
 
         def with_long_rows() -> None:
-            inputs = pieces, np.int32(len(pieces)), columns, values, own[0]
-            over(32 * len(pieces), sum_pieces, *inputs, of_pieces)
+            multiply_pieces(pieces, a.rows, own[0], of_pieces)
             launch()
 
         return with_long_rows

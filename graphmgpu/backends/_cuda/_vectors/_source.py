@@ -1,6 +1,7 @@
 """Writes the part of a loop's CUDA kernel that loops.cu leaves open."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from graphmgpu.iterative._loops import SCALARS, Loop, Set, Stop, Term
 
@@ -34,6 +35,7 @@ def _ending(statement: Set | Stop) -> str:
     return f"if (!({value} > {bound})) {{ s[0] = S({statement.reason}); return; }}"
 
 
+@lru_cache
 def source_of(loop: Loop, with_product: bool) -> str:
     """A row's entries are all loaded before any is stored, so that the loads overlap."""
     names, made = vectors_of(loop, with_product), list[str]()

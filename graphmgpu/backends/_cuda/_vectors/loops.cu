@@ -7,7 +7,6 @@
 //
 // Every block reads the scalars as it starts, and the block that ends last changes them.
 
-constexpr int LONG = 1024;             // as in _slices.py
 constexpr int LOADS = 8;               // entries that a thread has in flight
 constexpr int CHUNK = 32 * LOADS;      // and a warp
 
@@ -22,7 +21,7 @@ struct Arguments {
   const int* tops;
   const Offset* firsts;
   const unsigned short* offsets;
-  const T* of_pieces;
+  const T* of_pieces;  // from `multiply_pieces`, which runs first
   int count;  // of slices, or without a product of rows
 };
 
@@ -123,20 +122,6 @@ __global__ __launch_bounds__(THREADS, sizeof(T) > 8 ? 2 : 4) void product_loop(c
       update_row(a.vectors, slice.top + own, sum, state.scalars, state.sums);
   }
   state.end(a);
-}
-
-// A warp for each piece of a long row. It runs before `product_loop`.
-__global__ void sum_pieces(const Offset* pieces, int count, const int* columns, const T* values,
-                           const T* source, T* of_pieces) {
-  const Offset number = thread_number() / 32;
-  if (number >= count) return;
-  const Offset first = pieces[3 * number], length = pieces[3 * number + 1];
-  T sum = T(0);
-#pragma unroll 4
-  for (int at = threadIdx.x % 32; at < length; at += 32)
-    sum += values[first + at] * source[columns[first + at]];
-  sum = warp_sum(sum);
-  if (threadIdx.x % 32 == 0) of_pieces[pieces[3 * number + 2]] = sum;
 }
 
 #endif
