@@ -56,7 +56,7 @@ def launch_loops():
             vectors._kernel(0, "project", dtype)  # its module has all kernels of Gram-Schmidt
             vectors._kernel(0, "product_loop", dtype, source_of(first, True))
         for dtype in FLOATS[1:3]:
-            for loop in last, *_goal._SIZE_OF_B:
+            for loop in last, *_goal._SIZES:
                 vectors._kernel(0, "plain_loop", dtype, source_of(loop, False))
 
 
@@ -82,7 +82,7 @@ def launch_everything():
                 _factor.CudaPattern.launch(Mock(_launches={}), 1, values, dtype)
     for dtype in *FLOATS, np.dtype(np.int64):
         x = np.ones((1, 1), dtype)
-        _product.multiply(Rows(x, x, x), x, x)
+        _product.multiply(Rows(x, x, x), x, x, x)
     with patch.object(_incomplete, "rows_by_level", return_value=(None, [0])):
         for kind, dtype in product(("ilu0", "ic0"), FLOATS):
             with patch.object(cupy, "full", return_value=[0]):

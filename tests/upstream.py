@@ -7,6 +7,7 @@ import inspect
 import operator
 import re
 import sys
+import warnings
 from collections import Counter
 from functools import wraps
 
@@ -14,6 +15,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse.linalg
 
 import graphmgpu as gm
 
@@ -21,6 +23,7 @@ OF_SCIPY = """solve_triangular cholesky cho_factor cho_solve lu_factor lu_solve 
 eigh eigvalsh svdvals polar expm pinv""".split()  # noqa: SIM905
 OF_NUMPY = """solve inv det slogdet cholesky qr svd svdvals lstsq eigh eigvalsh pinv cond
 matrix_rank""".split()  # noqa: SIM905
+SOLVERS = "cg", "bicgstab", "gmres"
 
 #: By module, the tests that are about those functions.
 SUITES = {
@@ -35,6 +38,10 @@ SUITES = {
     "scipy.linalg.tests.test_batch": r"test_(solve|lu_solve|cho_solve|solve_triangular)\["
     r"|\b(inv|det|lu_factor|expm|svdvals)\b|test_(eigh|eigvalsh|polar|pinv)\["
     r"|test_ldl_cholesky\[.*out[02]",
+    "scipy.sparse.linalg._isolve.tests.test_iterative": r"[\[-](cg|bicgstab|gmres)[]-]"
+    r"|TestGMRES::|test_precond_inverse",
+    "scipy.sparse.linalg._eigen.arpack.tests.test_arpack": r"test_(symmetric|hermitian)_modes"
+    r"\[D[01]-.-(LM|LA|SA)-\w+-None(-normal)?]",
     "numpy.linalg.tests.test_linalg": r"Test(Solve|Inv|Det|Cholesky|QR|SVD|SVDHermitian|Lstsq)::"
     r"|Test(Eigh|Eigvalsh|EighCases|EigvalshCases|Pinv|PinvHermitian|Cond|MatrixRank)::",
     "numpy._core.tests.test_multiarray": r"TestMatmul(Operator)?::",
@@ -70,6 +77,25 @@ def in_place_of_scipys(name):
     return function
 
 
+def in_place_of_a_solver(name):
+    @wraps(ours := getattr(gm, name))
+    def function(*arguments, **options):
+        if name == "gmres" and "callback" in options and "callback_type" not in options:
+            # Ours deprecates nothing. The tests expect this before they look at the result.
+            message = "gmres called without specifying `callback_type`"
+            warnings.warn(message, DeprecationWarning, stacklevel=2)
+        with warnings.catch_warnings(action="ignore", category=gm.LinAlgWarning):
+            return computed(ours(*arguments, **options))
+
+    return function
+
+
+def eigsh(a, k, *, which, tol, v0, sigma, mode, rng):
+    """With the arguments that those tests pass, whose other options are at their defaults."""
+    assert (v0, sigma, mode) == (None, None, "normal")
+    return computed(gm.eigsh(a, k, which=which, tol=tol, seed=rng.integers(1000)))
+
+
 def is_offered(theirs, *arguments, **options):
     """A test goes through several modes of QR. Those that we lack are left to NumPy."""
     if theirs.__name__ != "qr":
@@ -99,6 +125,9 @@ class Substitution:
     def pytest_configure(self):
         for name in OF_SCIPY:
             setattr(scipy.linalg, name, in_place_of_scipys(name))
+        for name in SOLVERS:
+            setattr(scipy.sparse.linalg._isolve, name, in_place_of_a_solver(name))
+        scipy.sparse.linalg._eigen.arpack.eigsh = eigsh
 
     def pytest_collection_modifyitems(self, items):
         patterns = {module.rpartition(".")[2]: pattern for module, pattern in SUITES.items()}

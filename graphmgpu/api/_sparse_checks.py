@@ -12,9 +12,10 @@ from graphmgpu.program._dtypes import DType, accumulator_dtype
 
 def matrix(a: Any) -> None:
     if not is_sparse(a):
+        remedy = "its to_scipy()" if hasattr(a, "to_scipy") else "scipy.sparse.csr_array"
         raise TypeError(
             f"a must be a SciPy or CuPy sparse matrix; got {type(a).__name__}. "
-            "Convert it with scipy.sparse.csr_array"
+            f"Convert it with {remedy}"
         )
     if len(a.shape) != 2:
         raise ValueError(f"a has shape {a.shape}; reshape it to a sparse matrix with two axes")

@@ -106,6 +106,10 @@ class SparseMatrix:
         a = a.conj() if conjugate else a
         return a.T.tocsr() if flip else a
 
+    def toarray(self) -> Any:
+        """A dense copy, in NumPy."""
+        return self.to_scipy().toarray()
+
     def diagonal(self) -> Any:
         """The main diagonal, in NumPy."""
         own = self._view.stored

@@ -137,7 +137,7 @@ class _Steps:
                 cycle.add(table)
                 self.taken += 1
                 if self._callback:
-                    self._callback(cycle.residual / goal.norm_of_b)
+                    self._callback(np.float64(cycle.residual / goal.norm_of_b))
                 if cycle.residual <= aim or cycle.is_exhausted:
                     return cycle
             gain, needed = cycle.residual / cycle.beta, self._restart * 2.0

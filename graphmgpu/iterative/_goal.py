@@ -19,7 +19,7 @@ stop, steps, unit, bound, rr = map(scalar, range(SHARED_SCALARS))
 #: The `info` of an iteration that cannot go on, as in SciPy.
 RHO_BREAKDOWN, BREAKDOWN = -10, -11
 
-_SIZE_OF_B = fused(rr.set(one_norm(b)))
+_SIZES = fused(rr.set(one_norm(b)), bound.set(one_norm(x)))
 _NORM_OF_B = fused(r.set(b / unit), rr.set(dot(r, r)))
 _RESIDUAL = fused(q.set(A @ x), r.set((b - q) / unit), rr.set(dot(r, r)))
 _COPY_B = fused(x.set(b))
@@ -50,8 +50,9 @@ class Goal:
     def __init__(self, space: Vectors, request: Request) -> None:
         self._space, self.unit, self.tolerance = space, 1.0, 0.0
         self.reset()
-        space.run(_SIZE_OF_B)
-        if not isfinite(size := float(space.read()[rr.parts[0]].real)):
+        space.run(_SIZES)
+        size, size_of_x = space.read()[[rr.parts[0], bound.parts[0]]].real.tolist()
+        if not isfinite(size):
             raise ValueError("b has an infinity or a NaN, or entries so large that they overflow")
         least = float(np.finfo(space.dtype).smallest_normal)
         self.unit = 2.0 ** (frexp(max(size / max(1, space.size), least))[1] - 1)
@@ -61,7 +62,8 @@ class Goal:
             space.run(_COPY_B)
         elif request.from_preconditioned:
             space.run(fused(x.set(M @ b)) if space.is_preconditioned else _COPY_B)
-        self._first = self.residual = self.norm_after(_RESIDUAL) if size else 0.0
+        is_b = not size or not (size_of_x or request.from_preconditioned)  # which r holds already
+        self._first = self.residual = self.norm_of_b if is_b else self.norm_after(_RESIDUAL)
 
     @property
     def is_met(self) -> bool:

@@ -57,13 +57,37 @@ class _Ritz(NamedTuple):
     weights: list[Small]  # for each basis, the combinations that are their vectors
 
 
+class _Checks:
+    """Says when to solve the small problem, which may take longer than a step."""
+
+    def __init__(self, step_cost: float) -> None:
+        self._step_cost, self._steps, self._due = step_cost, 0, float(_FEWEST_STEPS)
+        self._last_step, self._left, self._most_left = 0, 0.0, 0.0
+
+    def is_due_after_step(self, order: int) -> bool:
+        """It is if it costs little, or else once the products have taken as long as it does, and
+        half of the steps that are thought to be left.
+        """
+        self._steps += 1
+        share = order**3 / ((self._steps - self._last_step) * self._step_cost)
+        return self._steps >= _FEWEST_STEPS and share <= (1 if self._steps >= self._due else 0.1)
+
+    def part_done(self, excess: float) -> float:
+        """Takes the outcome of a check: the largest ratio of a residual to its bound."""
+        left, steps = log(excess), self._steps - self._last_step
+        if left < self._left:
+            self._due = self._steps + steps * left / (self._left - left) // 2
+        self._last_step, self._left, self._most_left = self._steps, left, max(self._most_left, left)
+        return 1 - left / self._most_left
+
+
 def lanczos(space: Blocks, wanted: Wanted) -> Found:
     """A matrix whose singular values are wanted must not be wider than it is tall."""
     order, k, is_svd = space.shape[1], wanted.k, wanted.which is None
     width, maker = wanted.width(order), Orthonormalizer(space, wanted.seed)
     bases: list[list[Block]] = [[], []] if is_svd else [[]]
     following, t = maker.random([], order, width), np.zeros((0, 0))
-    steps, cycles, credit, norm, first_excess = 0, 1, 0.0, 0.0, 0.0
+    cycles, norm, checks = 1, 0.0, _Checks(space.product_cost * width * len(bases))
     while True:
         bases[0].append(following)
         following, column = maker.extend(bases[-1], space.product(following, adjoint=False))
@@ -71,17 +95,11 @@ def lanczos(space: Blocks, wanted: Wanted) -> Found:
         if is_svd:
             bases[1].append(following)
             following, coupling = maker.extend(bases[0], space.product(following, adjoint=True))
-        t, steps = _extended(t, column), steps + 1
-        # The small problem is solved only once the products have taken longer than that does.
-        credit += space.product_cost * width * len(bases)
+        t = _extended(t, column)
         is_full = _DEPTH * width <= len(t) < order - 2 * width
-        if (
-            following is not None
-            and not is_full
-            and (steps < _FEWEST_STEPS or credit < len(t) ** 3)
-        ):
+        if not (checks.is_due_after_step(len(t)) or is_full or following is None):
             continue
-        ritz, credit = _ritz(t, wanted.which), 0
+        ritz = _ritz(t, wanted.which)
         norm = max(norm, abs(ritz.values).max())
         last = ritz.weights[-1][-column.shape[1] :, :k]
         residuals = np.linalg.norm(coupling[len(t) :] @ last / (norm or 1), axis=0)
@@ -89,8 +107,7 @@ def lanczos(space: Blocks, wanted: Wanted) -> Found:
         excess = (residuals / bounds).max()
         if excess <= 1 or (is_full and cycles == wanted.maxiter):
             break
-        first_excess = max(first_excess, excess)
-        space.report(max(1 - log(excess) / log(first_excess), (cycles - 1) / wanted.maxiter))
+        space.report(max(checks.part_done(excess), (cycles - 1) / wanted.maxiter))
         if is_full:
             parts = [slice(at * width, (at + 1) * width) for at in range(_KEPT)]
             for basis, weights in zip(bases, ritz.weights, strict=True):

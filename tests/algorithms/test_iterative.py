@@ -10,7 +10,7 @@ import scipy.io
 import scipy.sparse as sp
 from helpers import FLOATS, assert_matches, held, operations_in, positive, random, triangle
 from scipy.sparse import linalg
-from sparse_helpers import grid, irregular, scattered
+from sparse_helpers import banded, grid, irregular, scattered
 
 import graphmgpu as gm
 
@@ -47,6 +47,23 @@ def test_the_true_residual_meets_the_tolerance(where, method, dtype):
         x, info = getattr(gm, method)(a, b, rtol=rtol, M=m)
         assert (info, x.dtype, x.shape) == (0, dtype, b.shape)
         assert residual(a, x, b) < 1.1 * rtol
+
+
+@in_one_place
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_dense_matrices_of_each_dtype(where, dtype):
+    a, b = positive(300, dtype), random(300, dtype)
+    for solver in gm.cg, gm.gmres:
+        x, info = solver(a, b, rtol=1e-4)
+        assert (info, x.dtype, residual(a, x, b) < 1.1e-4) == (0, dtype, True)
+
+
+@in_one_place
+@pytest.mark.parametrize("method", METHODS)
+def test_more_rows_than_a_gpu_has_threads(where, method):
+    a, b = banded(400_000, 2), random(400_000)
+    x, info = getattr(gm, method)(a := a + a.T, b, rtol=1e-10)
+    assert (info, residual(a, x, b) < 1.1e-10) == (0, True)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -119,7 +136,7 @@ def test_the_iteration_is_one_task(where, method, tmp_path):
     assert 0 < len({each["name"] for each in events if each.get("cat") == "compute"}) <= 3
 
 
-@pytest.mark.parametrize("tile", [None, 20])
+@pytest.mark.parametrize("tile", [None, pytest.param(20, marks=in_one_place)])
 def test_dense_matrices(where, tile):
     a, b = positive(30), random(30)
     x, info = gm.cg(held(a, 20), held(b, 20), rtol=1e-4, tile=tile)

@@ -8,7 +8,7 @@ import scipy.linalg
 import scipy.sparse as sp
 from helpers import FLOATS, random
 from scipy.sparse import linalg
-from sparse_helpers import grid
+from sparse_helpers import grid, irregular
 
 import graphmgpu as gm
 
@@ -45,6 +45,13 @@ def test_the_factors_are_those_of_the_definition(dtype, kind):
     assert (m.dtype, m.shape) == (dtype, a.shape)
     np.testing.assert_allclose(m @ b, reference(a) @ b, atol=5 * np.finfo(dtype).eps)
     assert (a != before).nnz == 0
+
+
+@pytest.mark.parametrize("kind", ["ilu0", "ic0"])
+def test_long_rows_and_wide_levels(kind):
+    a = irregular(400)
+    a, b = sp.csr_array(a + a.T + sp.diags_array(1 + abs(a + a.T).sum(axis=1))), random(400)
+    np.testing.assert_allclose(gm.preconditioner(a, kind) @ b, reference(a) @ b, atol=1e-14)
 
 
 @pytest.mark.parametrize("layout", ["csc", "coo", "dia", "lil"])

@@ -37,7 +37,7 @@ def test_products_on_either_side(where, shape, tile):
 @pytest.mark.parametrize("dtype", [*FLOATS, "int8"])
 def test_rows_of_very_different_lengths(where, dtype):
     kept = gm.to_device(a := irregular(2500, dtype))
-    for shape in 2500, (2500, 2):
+    for shape in 2500, (2500, 3), (2500, 70):
         assert_matches(kept @ (x := random(shape, dtype)), a @ x, on_device=where.cuda)
 
 
@@ -52,15 +52,14 @@ def test_no_entries(where, shape, tile):
 
 
 def test_a_product_moves_only_the_entries_that_are_read(where):
-    kept, x = gm.to_device(grid(30), tile=300), held(random(900), 300)
+    kept, x = gm.to_device(grid(60), tile=1200), held(random(3600), 1200)
     gm.wait(kept @ x)
     picks = [key for key in (kept @ x).dask if "pick" in str(key) and "picks" not in str(key)]
     with gm.profile() as report:
         gm.wait(kept @ x)
     assert len({key for key in picks if len(key) == 4}) == 4
-    assert sum(each.bytes_uploaded + each.bytes_from_peers for each in report.devices) <= 4 * 30 * (
-        4 + 8
-    )
+    moved = sum(each.bytes_uploaded + each.bytes_from_peers for each in report.devices)
+    assert moved <= 4 * 60 * (4 + 8 + 8)  # an entry's number, and its value on two legs
 
 
 def test_update(where):
@@ -102,6 +101,9 @@ def test_cupys_solvers_take_our_matrices():
 def test_other_calls_and_bad_operands():
     kept, x = gm.to_device(a := grid(2)), random(4)
     assert gm.to_device(kept) is kept
+    np.testing.assert_array_equal(kept.toarray(), a.toarray())
+    with pytest.raises(TypeError, match="to_scipy"):
+        gm.TriangularSolver(kept)
     assert gm.matmul(kept, x, dtype="float32").dtype == "float32"
     np.testing.assert_allclose(da.from_array(x, 3) @ kept, x @ a)
     assert float(gm.backward_error(kept, x, a @ x)) < 1e-15

@@ -19,7 +19,7 @@ from graphmgpu.runtime.device._process import device
 
 @pytest.mark.filterwarnings("ignore:a worker dropped part")  # while it stands in for the lost one
 def test_a_matrix_that_needs_two_budgets(backend):
-    budget = 2**26 if backend == "cuda" else 2**23
+    budget = 2**23 if backend == "cpu" else 2**27
     half = banded(budget // 640, 30)
     a, b = sp.csr_array(half + half.T), random(half.shape[0])
     assert a.data.nbytes + a.indices.nbytes > 1.1 * budget

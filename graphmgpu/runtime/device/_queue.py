@@ -25,6 +25,8 @@ Activity = Literal["compute", "upload", "download"]
 _EARLY_UPLOADS = 6
 #: So much, such as LU's row numbers, is on the device at once.
 _BRIEF_UPLOAD_BYTES = 2**20
+#: A long iteration would keep events for each of its steps. Beyond so many, spans are joined.
+_MOST_SPANS = 10_000
 
 
 class Lane(NamedTuple):
@@ -167,6 +169,8 @@ class Queue:
                 yield stream
             finally:
                 self._latest[activity] = stream.record()
+                if len(self._spans) > _MOST_SPANS and self._spans[-1][::3] == (activity, stream):
+                    start = self._spans.pop()[1]
                 self._spans.append((activity, start, self._latest[activity], stream))
 
     def fill(self, target: Tile, view: BlockView) -> None:
