@@ -25,7 +25,7 @@ ON_GPU = [
     ),
     *("sparse", "outgrown", "factorizations", "least_squares", "eigen", "small", "files"),
     *("elementwise", "scripts"),
-    *("programs", "gaussian_process", "streamed_lstsq", "preconditioned"),
+    *("programs", "gaussian_process", "streamed_lstsq", "preconditioned", "iterative"),
     *("profiling", "predictions"),
 ]
 PARTS = [*ON_GPU, "loading", "building", "scheduling", "starting"]

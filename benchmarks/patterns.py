@@ -1,4 +1,4 @@
-"""Sparse lower triangles to time: three grids and a random pattern."""
+"""Sparse matrices to time: lower triangles, and positive definite matrices."""
 
 from itertools import product
 from math import prod
@@ -50,3 +50,36 @@ def patterns(shrink: int) -> dict[str, Any]:
         f"27-point grid, {small}³": lambda: grid((small,) * 3, corners=True),
         f"{rows} rows with 8 random earlier columns": lambda: scattered(rows),
     }
+
+
+def poisson(side: int) -> Any:
+    """The 7-point Laplacian of a cube."""
+    numbers, lines, offsets = np.arange(side**3), [np.full(side**3, 6.0)], [0]
+    for step in 1, side, side**2:
+        neighbours = np.where(numbers[:-step] // step % side < side - 1, -1.0, 0.0)
+        lines += [neighbours, neighbours]
+        offsets += [step, -step]
+    return scipy.sparse.csr_matrix(scipy.sparse.diags_array(lines, offsets=offsets, format="csr"))
+
+
+def _laplacian(n: int, ends: Any, other_ends: Any) -> Any:
+    """Of the graph with these edges and random weights, shifted to be positive definite."""
+    weights = np.random.default_rng(0).uniform(0.5, 1, len(ends)) * (ends != other_ends)
+    half = scipy.sparse.csr_matrix((weights, (ends, other_ends)), (n, n))
+    degrees = (whole := half + half.T) @ np.ones(n)
+    return scipy.sparse.csr_matrix(scipy.sparse.diags_array(degrees + 1e-3) - whole)
+
+
+def laplacian_with_hubs(n: int) -> Any:
+    """A row has about 13 entries on average, in random columns. Their numbers obey a power law."""
+    rng = np.random.default_rng(2)
+    hubs = rng.permutation(n)[(n * rng.random(6 * n) ** 3).astype(int)]
+    return _laplacian(n, hubs, rng.integers(n, size=6 * n))
+
+
+def uneven_mesh(n: int) -> Any:
+    """A row has about 30 entries on average, near the diagonal. Some regions have far more."""
+    rng = np.random.default_rng(3)
+    counts = np.repeat(rng.lognormal(2.2, 1, n // 100 + 1), 100)[:n].astype(int) + 1
+    ends = np.repeat(np.arange(n), counts)
+    return _laplacian(n, ends, (ends + rng.integers(1, 2000, len(ends))) % n)

@@ -7,26 +7,17 @@ from typing import Any
 import cupy
 import cupyx.scipy.sparse
 import numpy as np
-import scipy.sparse
 from cupyx.scipy.sparse.linalg import LinearOperator, cg
 
 import graphmgpu as gm
 from benchmarks import on_worker, timing
+from benchmarks.patterns import poisson
 from graphmgpu.backends._cuda._sparse._cusparse import Analysis
 from graphmgpu.backends._sparse._factors import incomplete_factors
 from graphmgpu.backends._sparse._rows import rows_of
 
 _TOLERANCE = 1e-8
 _MOST_STEPS = 1000
-
-
-def _poisson(side: int) -> Any:
-    numbers, lines, offsets = np.arange(side**3), [np.full(side**3, 6.0)], [0]
-    for step in 1, side, side**2:
-        neighbours = np.where(numbers[:-step] // step % side < side - 1, -1.0, 0.0)
-        lines += [neighbours, neighbours]
-        offsets += [step, -step]
-    return scipy.sparse.csr_matrix(scipy.sparse.diags_array(lines, offsets=offsets, format="csr"))
 
 
 def _with_cusparse(a: Any, b: Any) -> Any:
@@ -58,7 +49,7 @@ def _iterate(label: str, a: Any, b: Any, m: Any, repeats: int) -> tuple[float, i
 
 
 def report(shrink: int, repeats: int) -> Iterator[str]:
-    host = _poisson(side := 200 // shrink)
+    host = poisson(side := 200 // shrink)
     a, b = cupyx.scipy.sparse.csr_matrix(host), cupy.asarray(host @ np.ones(side**3))
     start = time.perf_counter()
     (m := gm.preconditioner(host, "ic0")).matvec(b)  # the first use analyses the triangles
