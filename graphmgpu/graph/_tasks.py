@@ -67,8 +67,8 @@ class Tasks:
     ) -> TaskRef:
         """A task for the worker of rank `owner`. Its function is not given what it `waits` for."""
         urgent = priority == URGENT
-        rank = None if priority is None or urgent else (self.name, priority)
-        place = Placed(function, owner, rank, self._sources, urgent, self._local)
+        priority = None if urgent else priority
+        place = Placed(function, owner, priority, self._sources, urgent, self._local, self.name)
         self.by_key[key] = PlacedTask(key, place, *inputs, **waits, **self._checks)
         return self.reference(key)
 

@@ -21,6 +21,7 @@ from distributed.scheduler import TaskState
 
 from graphmgpu.runtime.dask._graphs import Task
 from graphmgpu.runtime.dask._reruns import earlier_pivots
+from graphmgpu.runtime.dask._warnings import running_operation
 from graphmgpu.runtime.device._recording import running_key
 from graphmgpu.runtime.host._running import as_task
 from graphmgpu.runtime.host._shared import Holder
@@ -38,15 +39,16 @@ class Placed:
 
     function: Callable[..., Any]
     owner: int
-    #: The operation's name and this task's priority in it, from 0 (first) to 1. None leaves that
-    #: to dask.
-    priority: tuple[str, float] | None
+    #: Its priority within its operation, from 0 (first) to 1. None leaves that to dask.
+    priority: float | None
     #: The arrays in shared memory or in files that the task may read.
     sources: tuple[object, ...]
     #: It takes no time and others wait for it, so it goes before all real work.
     urgent: bool = False
     #: It may use memory or files that only the scheduler's own host has.
     local: bool = False
+    #: The name of its operation's first result.
+    operation: str = ""
     #: Set by the scheduler once the task has run: why it may be running again.
     again: str | None = None
     #: Set by the scheduler too, if the task has factored a block column whose pivots were read.
@@ -54,12 +56,13 @@ class Placed:
 
     def __call__(self, *arguments: Any, needed: object = True, **waited_for: Any) -> Any:
         """If the task is not `needed`, the function `instead` among its keywords is called."""
-        token = earlier_pivots.set(self.pivots)
+        pivots, operation = earlier_pivots.set(self.pivots), running_operation.set(self.operation)
         try:
             with as_task(self.again):
                 return self.function(*arguments) if needed else waited_for["instead"]()
         finally:
-            earlier_pivots.reset(token)
+            earlier_pivots.reset(pivots)
+            running_operation.reset(operation)
 
     def __repr__(self) -> str:
         return funcname(self.function)
@@ -142,7 +145,7 @@ class Placement(SchedulerPlugin):
                 continue
             fresh.append(state)
             if place.priority is not None:
-                operations[place.priority[0]].append((state, place.priority[1]))
+                operations[place.operation].append((state, place.priority))
         self._bound.update({state.key: state for state in fresh})
         self._bind(fresh)
         for operation in operations.values():

@@ -7,12 +7,12 @@ it into an error has no effect.
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import scipy
 
 from graphmgpu.backends._notices import warn
-from graphmgpu.runtime.dask._graphs import array_name
-from graphmgpu.runtime.device._recording import running_key, running_worker
+from graphmgpu.runtime.device._recording import running_worker
 
 TOPIC = "graphmgpu-warnings"
 #: A task is given this by the process that calls its operation. That process gets the warning if
@@ -20,13 +20,15 @@ TOPIC = "graphmgpu-warnings"
 THIS_PROCESS = uuid.uuid4().hex
 #: On a cluster, a warning with this in its place reaches only those who wait for a result.
 UNKNOWN_PROCESS = ""
+#: The name of the first result of the operation whose task is running.
+running_operation = ContextVar("running_operation", default="")
 
 _waiting: dict[object, tuple[Collection[str], dict[str, str]]] = {}
 
 
 def warn_caller(process: str, message: str) -> None:
     """Called in a task. The event reaches a client before the news that the task has ended."""
-    array = array_name(running_key.get() or "")
+    array = running_operation.get()
     if process != THIS_PROCESS and (worker := running_worker()):
         worker.log_event(TOPIC, (array, process, message))
     else:
