@@ -19,7 +19,7 @@ from graphmgpu.program._dtypes import BOOL
 from graphmgpu.program._steps import Effort
 from graphmgpu.runtime.dask._progress import stage
 
-#: cuSOLVER's syevd takes a workspace of about four matrices.
+#: cuSOLVER's syevd takes a workspace of about four matrices. A fifth serves a second try.
 _WORKSPACE = 4.1
 #: Every version takes this order. Many count that workspace in 32 bits, and refuse a larger one.
 _ON_ANY_GPU = 23_000
@@ -89,7 +89,7 @@ def _on_one_device(
     """The reduction to tridiagonal form reads the rest of the matrix for each column."""
     n, dtype = a.shape[0], options().dtype
     flops = flops_of(n, problem.vectors) * (4 if dtype.kind == "c" else 1)
-    effort = Effort(flops, n**3 // 3 * dtype.itemsize, _workspace(n))
+    effort = Effort(flops, n**3 // 3 * dtype.itemsize, _workspace(n) + n * n * dtype.itemsize)
     w, v = ResultType((len(chosen),), np.finfo(dtype).dtype), ResultType((n, len(chosen)))
     function, gives = partial(_eigen.eigh, problem, chosen), [w, v] if problem.vectors else [w]
     return on_one_device(function, a, gives=gives, effort=effort, owner=owner)

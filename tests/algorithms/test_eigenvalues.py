@@ -80,7 +80,8 @@ def assert_as_accurate_as_lapack(a, results, numbers=slice(None)):
     (w, v), (values, vectors) = computed(results), scipy.linalg.eigh(a, driver="evd")
     theirs = values[numbers], vectors[:, numbers]
     assert [(x.shape, x.dtype) for x in (w, v)] == [(x.shape, x.dtype) for x in theirs]
-    assert (errors(a, w, v) <= np.maximum(10 * errors(a, values, vectors), 16)).all()
+    few = max(16, len(a) ** 0.5)  # rounding units; LAPACK makes no error in a diagonal matrix
+    assert (errors(a, w, v) <= np.maximum(10 * errors(a, values, vectors), few)).all()
     near = 50 * np.finfo(a.dtype).eps * abs(values).max(initial=0)
     np.testing.assert_allclose(w, theirs[0], rtol=0, atol=near)
     assert (np.diff(w) >= 0).all()
@@ -123,6 +124,8 @@ def hard_spectra(n):
         "zero": np.zeros((n, n)),
         "identity": 3 * np.eye(n),
         "ones": np.ones((n, n)),
+        "ones in single": np.ones((n, n), "complex64"),
+        "faint coupling": np.diag(np.arange(n) + 1.0) + 1e-161 * hermitian(n),
         "diagonal": np.diag(np.arange(n) // 2 - n // 4 + 0.0),
         "huge": hermitian(n) * 1e160,
         "tiny": hermitian(n) * 1e-160,
@@ -139,6 +142,14 @@ def test_hard_spectra(request, kind, is_split):
     if is_split:
         request.getfixturevalue("little_room")
     assert_as_accurate_as_lapack(HARD[kind], gm.eigh(HARD[kind]))
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(17, "complex64"), (24, "float32"), (63, "float64")])
+def test_a_stack_with_matrices_of_rank_one(n, dtype):
+    a = hermitian((300, n), dtype)
+    a[::50] = 1
+    w, v = computed(gm.eigh(a))
+    assert max(errors(*each).max() for each in zip(a, w, v, strict=True)) < 100
 
 
 @pytest.mark.gpu

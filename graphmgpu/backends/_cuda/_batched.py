@@ -8,14 +8,17 @@ import cupyx
 import numpy as np
 from cupy_backends.cuda.libs import cublas, cusolver
 
-from graphmgpu.backends._base import Tile
+from graphmgpu.backends._base import HostArray, Tile
 from graphmgpu.backends._batched import Batched, Op, Outcome
 from graphmgpu.backends._cuda import _kernels, _scaling
 from graphmgpu.backends._cuda._cublas import BlasHandle
-from graphmgpu.backends._cuda._cusolver import PREFIXES, SolverHandle
+from graphmgpu.backends._cuda._cusolver import PREFIXES, SolverHandle, require_zero
+from graphmgpu.backends._sparse._embedding import uniform_like
 
 _OPS = {"N": cublas.CUBLAS_OP_N, "T": cublas.CUBLAS_OP_T, "C": cublas.CUBLAS_OP_C}
 _LOWER, _UPPER = cublas.CUBLAS_FILL_MODE_LOWER, cublas.CUBLAS_FILL_MODE_UPPER
+#: Eigenvectors whose inner products are off by more rounding units than this are made again.
+_MOST_LOST_UNITS = 100
 
 
 def _routine(library: Any, name: str, a: Tile) -> Any:
@@ -138,7 +141,29 @@ class CudaBatched(Batched):
         a, scales = _near_one(a, out=a)
         if a.dtype.kind == "c":  # cuSOLVER reads by columns, and so sees the conjugate
             cupy.conjugate(a, out=a)
-        return self._solver.syevd(a, vectors) * scales, a.swapaxes(1, 2) if vectors else None
+        given, epsilon = a.copy(), float(np.finfo(a.dtype).eps)
+        w, failed = self._checked_syevd(a, vectors)
+        for at in np.flatnonzero(failed).tolist():
+            a[at] = given[at] + epsilon / 2 * uniform_like(given[at].real)
+            w[at : at + 1], again = self._checked_syevd(a[at : at + 1], vectors)
+            require_zero(again[0], "syevd", a[at])
+        w.sort()  # cuSOLVER may leave values out of order that differ by rounding errors
+        return w * scales, a.swapaxes(1, 2) if vectors else None
+
+    def _checked_syevd(self, a: Tile, vectors: bool) -> tuple[Tile, HostArray]:
+        """The eigenvalues, and for each matrix whether cuSOLVER has failed on it.
+
+        If a matrix has exactly a low rank, its reduction can shrink columns until they underflow.
+        cuSOLVER then does not converge, or its vectors are not orthonormal. Noise as small as a
+        rounding error prevents that.
+        """
+        w, failed = self._solver.syevd(a, vectors)
+        if vectors and a.size:
+            n, info = a.shape[1], np.finfo(a.dtype)
+            probe = cupy.asarray(np.cos(np.arange(n))[:, None], a.dtype)
+            errors = abs(a.swapaxes(1, 2) @ (a @ probe).conj() - probe).max(axis=1)[:, 0]
+            failed |= ~(errors <= _MOST_LOST_UNITS * n**0.5 * float(info.eps))
+        return w, failed.get()
 
     def eigh_fits(self, n: int, like: Tile, workspace: int) -> bool:
         # A workspace of less than one matrix is a count that has overflowed.

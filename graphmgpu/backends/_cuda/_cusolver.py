@@ -52,7 +52,7 @@ def _eigenproblem(n: int, a: Tile, w: Tile, vectors: bool) -> tuple[Any, ...]:
     return job, cublas.CUBLAS_FILL_MODE_LOWER, c_int64(n), *_typed(a), c_int64(n), *_typed(w)
 
 
-def _require_zero(status: Tile, name: str, a: Tile) -> None:
+def require_zero(status: Tile, name: str, a: Tile) -> None:
     """A status that is an array on the device is waited for."""
     if code := int(status.item() if isinstance(status, cupy.ndarray) else status):
         raise np.linalg.LinAlgError(
@@ -92,14 +92,14 @@ class SolverHandle:
         of matrices, and leaves a status for each.
         """
         refusal, on_device, on_host = self._workspace(name, a, problem, count)
-        _require_zero(refusal, name, a)
+        require_zero(refusal, name, a)
         work = empty((max(1, -(-on_device.value // a.itemsize)),), a.dtype)
         host_work, status = np.empty(on_host.value, np.uint8), empty((count or 1,), _INT)
         start = c_void_p(self.ready()), c_void_p(self._options), *problem, *results
         rooms = c_void_p(work.data.ptr), on_device, c_void_p(host_work.ctypes.data), on_host
         end = c_void_p(status.data.ptr), *([c_int64(count)] if count else [])
         routine = getattr(_library(), f"cusolverDnX{name}")
-        _require_zero(routine(*start, DATA_TYPES[a.dtype.char], *rooms, *end), name, a)
+        require_zero(routine(*start, DATA_TYPES[a.dtype.char], *rooms, *end), name, a)
         return status
 
     def potrf(self, a: Tile, empty: Allocator) -> Tile:
@@ -123,7 +123,7 @@ class SolverHandle:
         """Householder's QR, in place. Returns the reflectors' factors."""
         tau = cupy.empty(min(a.shape), a.dtype)
         problem = *map(c_int64, a.shape), *_matrix(a), *_typed(tau)
-        _require_zero(self._run("geqrf", a, cupy.empty, *problem), "geqrf", a)
+        require_zero(self._run("geqrf", a, cupy.empty, *problem), "geqrf", a)
         return tau
 
     def orgqr(self, a: Tile, tau: Tile) -> None:
@@ -133,7 +133,7 @@ class SolverHandle:
         size = getattr(cusolver, f"{name}_bufferSize")(*problem)
         work, status = cupy.empty(max(1, size), a.dtype), cupy.empty(1, _INT)
         getattr(cusolver, name)(*problem, work.data.ptr, size, status.data.ptr)
-        _require_zero(status, name, a)
+        require_zero(status, name, a)
 
     def gesvd(self, a: Tile, vectors: bool) -> tuple[Tile, Tile]:
         """S and Vh of a matrix that is not wide. With `vectors`, U takes the matrix's place."""
@@ -142,14 +142,14 @@ class SolverHandle:
         vh = cupy.empty((n if vectors else 1, n), a.dtype).T
         jobs = map(c_byte, b"OS" if vectors else b"NN")
         problem = *jobs, *map(c_int64, a.shape), *_matrix(a), *_typed(s), *_matrix(a), *_matrix(vh)
-        _require_zero(self._run("gesvd", a, cupy.empty, *problem), "gesvd", a)
+        require_zero(self._run("gesvd", a, cupy.empty, *problem), "gesvd", a)
         return s, vh
 
-    def syevd(self, a: Tile, vectors: bool) -> Tile:
-        """The eigenvalues of a dense stack of Hermitian matrices, by divide and conquer. With
-        `vectors`, the eigenvectors take the place of each matrix.
+    def syevd(self, a: Tile, vectors: bool) -> tuple[Tile, Tile]:
+        """The eigenvalues of a dense stack of Hermitian matrices, by divide and conquer, and for
+        each whether that has failed. With `vectors`, the eigenvectors take each matrix's place.
         """
-        w = cupy.empty(a.shape[:2], np.finfo(a.dtype).dtype)
+        w, failed = cupy.empty(a.shape[:2], np.finfo(a.dtype).dtype), cupy.empty(len(a), bool)
 
         def problem(at: int) -> tuple[Any, ...]:
             return _eigenproblem(a.shape[1], a[at], w[at], vectors)
@@ -158,8 +158,8 @@ class SolverHandle:
         for at in range(0, len(a), step):
             name, count = ("syevBatched", min(step, len(a) - at)) if step > 1 else ("syevd", None)
             status = self._run(name, a[at], cupy.empty, *problem(at), count=count)
-            _require_zero(abs(status).max() if count else status, name, a[at])
-        return w
+            failed[at : at + step] = status != 0
+        return w, failed
 
     def syevd_bytes(self, n: int, like: Tile) -> int:
         """The workspace for eigenvectors of this order, or 0 if cuSOLVER refuses that."""
