@@ -68,7 +68,11 @@ def assert_as_accurate_as_numpy(a, tile, given=None):
     assert (errors(a.T, vh.T, (u * s).T) <= limit.max()).all()
     near = 30 * np.finfo(a.dtype).eps * theirs.S.max(initial=0)
     for ours in s, values, np.linalg.svd(alone, compute_uv=False):
-        np.testing.assert_allclose(ours, theirs.S, rtol=0, atol=near)
+        exact = theirs.S.copy()
+        for at in np.flatnonzero(abs(ours - exact) > near):  # NumPy's values have errors too
+            v = theirs.Vh[at].conj().astype(np.clongdouble)
+            exact[at] = np.linalg.norm(a @ v) / np.linalg.norm(v)
+        np.testing.assert_allclose(ours, exact, rtol=0, atol=near)
 
 
 def assert_solves_as_numpy(a, b, tile, rcond=None, given=None, tolerance=None):
@@ -256,6 +260,15 @@ def test_the_rank_at_any_scale(where, kind, scale):
     x, _, rank, _ = gm.lstsq(a * scale, a.sum(axis=1) * scale, tile=150)
     assert int(rank) == np.linalg.matrix_rank(a)
     np.testing.assert_allclose(gm.to_numpy(x), 1)
+
+
+@not_on_cpu_workers
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("shape", [(63, 63), (200, 130)])
+def test_columns_that_a_reduction_shrinks_until_they_underflow(where, shape, dtype):
+    faint = np.sqrt(np.finfo(dtype).smallest_subnormal) * 4
+    assert_as_accurate_as_numpy(np.ones(shape, dtype), None)
+    assert_as_accurate_as_numpy(np.eye(*shape, dtype=dtype) + faint * random(shape, dtype), None)
 
 
 @not_on_cpu_workers

@@ -64,8 +64,9 @@ def test_a_login_node_drives_a_cluster(backend, repository, tmp_path):
 
 HIDING = """
 import runpy, sys, graphmgpu as gm
+from graphmgpu.backends._discovery import usable_gpu
 
-assert gm.backends._discovery.usable_gpu() is None
+assert usable_gpu() is None
 join = gm.Cluster
 gm.Cluster = lambda: join({"scheduler": sys.argv[1]})
 runpy.run_path(sys.argv[2], run_name="__main__")
