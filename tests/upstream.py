@@ -53,6 +53,7 @@ EXCEPTIONS = {
     "SciPy's refusal of a transposed complex solve": r"DID NOT RAISE .*NotImplementedError",
     "object or long double": r"dtype (object|float128|complex256), which is not supported",
     "a particular class of result": r"isinstance\(res(ult)?, ArraySubclass\)",
+    "int64 in place of the equal longlong": r"test_result_types .*type\(res\) is np",
     "a TypeError for a sparse matrix": r"TypeError: a is sparse and must be dense",
     "a message's exact words": r"Regex pattern did not match",
 }
