@@ -266,9 +266,13 @@ def test_the_rank_at_any_scale(where, kind, scale):
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 @pytest.mark.parametrize("shape", [(63, 63), (200, 130)])
 def test_columns_that_a_reduction_shrinks_until_they_underflow(where, shape, dtype):
+    """SciPy is the peer, since NumPy factors a matrix of singles in double precision."""
     faint = np.sqrt(np.finfo(dtype).smallest_subnormal) * 4
-    assert_as_accurate_as_numpy(np.ones(shape, dtype), None)
-    assert_as_accurate_as_numpy(np.eye(*shape, dtype=dtype) + faint * random(shape, dtype), None)
+    for a in np.ones(shape, dtype), np.eye(*shape, dtype=dtype) + faint * random(shape, dtype):
+        q, r, u, s, vh = computed(*gm.qr(a), *gm.svd(a))
+        limit = np.maximum(10 * errors(a, *scipy.linalg.qr(a, mode="economic")), 10)
+        assert (errors(a, q, r) <= limit).all()
+        assert (errors(a, u, s[:, None] * vh) <= limit.max()).all()
 
 
 @not_on_cpu_workers

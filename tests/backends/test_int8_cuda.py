@@ -70,7 +70,7 @@ def test_every_layout(cupy, run, dtype):
         random((70, 261), dtype, 2),
     )
     alpha, beta = (0.5 - 1j, 2j) if a.dtype.kind == "c" else (-0.5, 2)
-    expected, results = alpha * (a.astype(complex) @ b) + beta * start, []
+    expected, results = alpha * (a.astype(np.clongdouble) @ b) + beta * start, []
     for orders in product("CF", repeat=3):
         (x, _), (y, _), (c, around) = map(inside, [cupy] * 3, (a, b, start), orders)
         assert set(run(alpha, x, y, beta, c)) == {EMULATED}
