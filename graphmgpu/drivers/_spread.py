@@ -168,6 +168,9 @@ class SpreadBlocks(_Spread):
             a = a.H if isinstance(a, Matrix) else others[0]
         return self._times(a, x)
 
+    def appended(self, basis: Sequence[Tall], x: Tall, room: int) -> list[Tall]:
+        return [*basis, x]
+
     def gram(self, blocks: Sequence[Tall], w: Tall) -> Small:
         shape = sum(x.shape[1] for x in blocks), w.shape[1]
         sums: Small = self._over_bands(_tall_blocks.gram, w.shape[0], w, *blocks, sums=shape)[1]

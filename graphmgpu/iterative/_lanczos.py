@@ -36,12 +36,17 @@ class Wanted:
     seed: int
 
     def width(self, order: int) -> int:
-        """Of a block. Its extra columns hasten the last values."""
-        return min(order, self.k + max(2, ceil(self.k / 8)))
+        """Of a block. Its extra columns hasten the last values, and cuBLAS likes an even count."""
+        return min(order, 2 * ceil((self.k + max(2, self.k / 8)) / 2))
+
+    def room(self, order: int) -> int:
+        """The columns of a full basis. It is the whole space, if that is hardly more."""
+        width = self.width(order)
+        return _DEPTH * width if (_DEPTH + 2) * width < order else order
 
     def columns(self, order: int) -> int:
         """The most that exist at a time on each side, with those of a restart."""
-        return self.width(order) * min(_DEPTH + _KEPT + 3, 3 + 2 * ceil(order / self.width(order)))
+        return self.room(order) + (_KEPT + 3) * self.width(order)
 
 
 class Found(NamedTuple):
@@ -85,18 +90,18 @@ def lanczos(space: Blocks, wanted: Wanted) -> Found:
     """A matrix whose singular values are wanted must not be wider than it is tall."""
     order, k, is_svd = space.shape[1], wanted.k, wanted.which is None
     width, maker = wanted.width(order), Orthonormalizer(space, wanted.seed)
-    bases: list[list[Block]] = [[], []] if is_svd else [[]]
+    room, bases = wanted.room(order), [list[Block]() for _ in range(1 + is_svd)]
     following, t = maker.random([], order, width), np.zeros((0, 0))
     cycles, norm, checks = 1, 0.0, _Checks(space.product_cost * width * len(bases))
     while True:
-        bases[0].append(following)
+        bases[0] = space.appended(bases[0], following, room)
         following, column = maker.extend(bases[-1], space.product(following, adjoint=False))
         coupling = column
         if is_svd:
-            bases[1].append(following)
+            bases[1] = space.appended(bases[1], following, room)
             following, coupling = maker.extend(bases[0], space.product(following, adjoint=True))
         t = _extended(t, column)
-        is_full = _DEPTH * width <= len(t) < order - 2 * width
+        is_full = len(t) == room < order
         if not (checks.is_due_after_step(len(t)) or is_full or following is None):
             continue
         ritz = _ritz(t, wanted.which)
@@ -109,9 +114,9 @@ def lanczos(space: Blocks, wanted: Wanted) -> Found:
             break
         space.report(max(checks.part_done(excess), (cycles - 1) / wanted.maxiter))
         if is_full:
-            parts = [slice(at * width, (at + 1) * width) for at in range(_KEPT)]
             for basis, weights in zip(bases, ritz.weights, strict=True):
-                basis[:] = [space.combine(basis, weights[:, part]) for part in parts]
+                basis[:] = [space.combine(basis, weights[:, : _KEPT * width])]
+                basis[:] = space.appended([], basis[0], room)
             t, cycles = np.diag(ritz.values[: _KEPT * width]), cycles + 1
 
     best = np.arange(k) if is_svd else ritz.values[:k].argsort(kind="stable")

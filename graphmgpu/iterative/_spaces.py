@@ -59,6 +59,9 @@ class Blocks(Protocol):
     def product(self, x: Block, adjoint: bool) -> Block:
         """A X, or A^H X."""
 
+    def appended(self, basis: Sequence[Block], x: Block, room: int) -> list[Block]:
+        """[basis, X], in as few blocks as is cheap. The basis may grow to `room` columns."""
+
     def gram(self, blocks: Sequence[Block], w: Block) -> Small:
         """[blocks]^H W."""
 

@@ -223,6 +223,18 @@ class _DeviceBlocks:
             stream.gemm(1, a, x, 0, y)
         return y
 
+    def appended(self, basis: Sequence[Tile], x: Tile, room: int) -> list[Tile]:
+        """A basis is the first columns of one array, so that one BLAS call reads it all."""
+
+        def append(stream: Stream) -> Tile:
+            known = basis[0].shape[1] if basis else 0
+            rows = basis[0].base if basis else _tall_blocks.empty(x, (room, len(x)))
+            longer = rows[: known + x.shape[1]].T
+            stream.copy(longer[:, known:], x)
+            return longer
+
+        return [self._task.call(append)]
+
     def gram(self, blocks: Sequence[Tile], w: Tile) -> Small:
         return self._task.fetch(self._task.call(_tall_blocks.gram, w, *blocks))
 

@@ -270,9 +270,11 @@ def test_columns_that_a_reduction_shrinks_until_they_underflow(where, shape, dty
     faint = np.sqrt(np.finfo(dtype).smallest_subnormal) * 4
     for a in np.ones(shape, dtype), np.eye(*shape, dtype=dtype) + faint * random(shape, dtype):
         q, r, u, s, vh = computed(*gm.qr(a), *gm.svd(a))
-        limit = np.maximum(10 * errors(a, *scipy.linalg.qr(a, mode="economic")), 10)
-        assert (errors(a, q, r) <= limit).all()
-        assert (errors(a, u, s[:, None] * vh) <= limit.max()).all()
+        theirs = errors(a, *scipy.linalg.qr(a, mode="economic"))
+        assert (errors(a, q, r) <= np.maximum(10 * theirs, 10)).all()
+        left, values, right = scipy.linalg.svd(a, full_matrices=False)
+        theirs = errors(a, left, values[:, None] * right)
+        assert (errors(a, u, s[:, None] * vh) <= np.maximum(10 * theirs, 10)).all()
 
 
 @not_on_cpu_workers
