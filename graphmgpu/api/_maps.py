@@ -63,10 +63,13 @@ def _taken(a: Any) -> Any:
 
 
 def _apply(a: Any, method: str, x: HostArray) -> HostArray:
-    if x.ndim == 2 and not hasattr(a, method := method.replace("vec", "mat")):
-        return np.stack([_apply(a, method.replace("matmat", "matvec"), v) for v in x.T], axis=1)
+    """SciPy's `matmat` may hand columns of shape (n, 1) to a function that was written for vectors,
+    and keep what that returns without a copy. So an operator gets only vectors, as in its `eigsh`.
+    """
+    if x.ndim == 2:
+        return np.stack([_apply(a, method, v.copy()).copy() for v in x.T], axis=1)
     y = getattr(a, method)(sys.modules["cupy"].asarray(x) if _is_on_device(a) else x)
-    return np.asarray(y.get() if is_cupy(y) else y).reshape(-1, *x.shape[1:])
+    return np.asarray(y.get() if is_cupy(y) else y).reshape(-1)
 
 
 def iterated(

@@ -197,6 +197,18 @@ def test_a_failure_warns_with_its_residual(where, method):
     assert (info != 0, np.isfinite(np.asarray(x)).all()) == (True, True)
 
 
+def test_an_operator_may_take_only_vectors_and_reuse_its_result():
+    d, result = np.arange(1.0, 21), np.empty(20, complex)
+
+    def circulant(x):
+        result[:] = np.fft.ifft(d * np.fft.fft(x))
+        return result
+
+    a = linalg.LinearOperator((20, 20), circulant, circulant, dtype=complex)
+    np.testing.assert_allclose(gm.eigsh(a, 2)[0], [19, 20])
+    np.testing.assert_allclose(gm.svd(a, k=2).S, [20, 19])
+
+
 def test_the_callbacks_of_gmres():
     (a, b), options = (grid(8), random(64)), {"restart": 5, "maxiter": 7}
     for kind in "x", "pr_norm", "legacy":
