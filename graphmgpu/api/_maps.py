@@ -68,8 +68,23 @@ def _apply(a: Any, method: str, x: HostArray) -> HostArray:
     """
     if x.ndim == 2:
         return np.stack([_apply(a, method, v.copy()).copy() for v in x.T], axis=1)
+    if not hasattr(a, method):
+        raise NotImplementedError(f"{method} is not defined")  # as SciPy says it
     y = getattr(a, method)(sys.modules["cupy"].asarray(x) if _is_on_device(a) else x)
-    return np.asarray(y.get() if is_cupy(y) else y).reshape(-1)
+    y = np.asarray(y.get() if is_cupy(y) else y).reshape(-1)
+    if y.dtype.kind == "c" and x.dtype.kind != "c":
+        if _is_complex(y, x.dtype):
+            raise TypeError(
+                f"an operator of dtype {a.dtype} gave a complex vector; give it a complex dtype"
+            )
+        y = y.real
+    return np.asarray(y)
+
+
+def _is_complex(y: HostArray, dtype: DType) -> bool:
+    """By more than rounding errors, such as an FFT leaves."""
+    epsilon = max(np.finfo(dtype).eps, np.finfo(y.dtype).eps)
+    return bool(abs(y.imag).max() > np.sqrt(epsilon) * abs(y.real).max())
 
 
 def iterated(

@@ -209,6 +209,16 @@ def test_an_operator_may_take_only_vectors_and_reuse_its_result():
     np.testing.assert_allclose(gm.svd(a, k=2).S, [20, 19])
 
 
+def test_operators_that_do_not_keep_their_word():
+    a, b = system("cg", 20, "complex128")
+    with pytest.raises(TypeError, match="give it a complex dtype"):
+        gm.cg(linalg.LinearOperator(a.shape, a.dot, dtype=float), b.real)
+    rounded = linalg.LinearOperator(a.shape, lambda x: np.fft.ifft(np.fft.fft(x)), dtype=float)
+    np.testing.assert_allclose(gm.cg(rounded, b.real)[0], b.real)
+    with pytest.raises(NotImplementedError, match="rmatvec"):
+        gm.svd(rounded, k=2)
+
+
 def test_the_callbacks_of_gmres():
     (a, b), options = (grid(8), random(64)), {"restart": 5, "maxiter": 7}
     for kind in "x", "pr_norm", "legacy":
