@@ -32,6 +32,10 @@ def linear_map(a: Any, name: str) -> Any:
             from scipy.sparse.linalg import aslinearoperator  # SciPy's solvers take long to import
 
             a = aslinearoperator(a)
+    elif hasattr(a, "perm_r"):
+        raise TypeError(f"{name} is a SuperLU; gm.preconditioner({name}) gives its inverse")
+    elif callable(a) and not hasattr(a, "shape"):
+        raise TypeError(f"{name} is a function; wrap it in a scipy.sparse.linalg.LinearOperator")
     elif not is_sparse(a):
         a = check.array(a, name)
     if len(a.shape) != 2:

@@ -245,6 +245,8 @@ def test_the_callbacks_of_gmres():
         ({"M": np.eye(3)}, ValueError, "M has shape"),
         ({"M": "ic0", "a": np.eye(4)}, TypeError, "sparse a"),
         ({"M": "jacobi", "a": np.diag([1, 1, 0, 1])}, np.linalg.LinAlgError, "row 2"),
+        ({"M": linalg.spilu(grid(2).tocsc())}, TypeError, r"gm.preconditioner\(M\)"),
+        ({"M": lambda x: x}, TypeError, "M is a function.*LinearOperator"),
         ({"callback": 1}, TypeError, "callback"),
     ],
 )
