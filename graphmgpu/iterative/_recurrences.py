@@ -85,6 +85,7 @@ def _bicgstab_loops(preconditioned: bool) -> tuple[list[Loop], list[Loop]]:
         t.set(A @ mr),
         tr.set(dot(t, r)),
         tt.set(dot(t, t)),
+        Stop(BREAKDOWN, tt),
         omega.set(tr / tt),
         Stop(BREAKDOWN, omega),
         x.set(x + omega * unit * mr),

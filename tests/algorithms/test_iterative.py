@@ -219,6 +219,13 @@ def test_operators_that_do_not_keep_their_word():
         gm.svd(rounded, k=2)
 
 
+def test_bicgstab_keeps_its_solution_when_a_square_underflows():
+    a, b = system("bicgstab")
+    with warnings.catch_warnings(action="ignore"):
+        x, _ = gm.bicgstab(a * 1e-200, b)
+    assert residual(a, np.asarray(x) * 1e-200, b) < 1
+
+
 def test_the_callbacks_of_gmres():
     (a, b), options = (grid(8), random(64)), {"restart": 5, "maxiter": 7}
     for kind in "x", "pr_norm", "legacy":
