@@ -218,7 +218,9 @@ def failure(method: str, outcome: Outcome) -> str:
 
 def _remedy(method: str, outcome: Outcome) -> str:
     if not np.isfinite(outcome.residual):
-        return "make sure that a, M and x0 have no infinity or NaN"
+        return "make sure that a, M and x0 have no infinity or NaN, and that a is not singular"
     if outcome.info < 0:
         return "use gmres" + " if a or M is not positive definite" * (method == "cg")
-    return "raise maxiter or rtol, or pass a better preconditioner as M"
+    limits = "maxiter, restart or rtol" if method == "gmres" else "maxiter or rtol"
+    other = "; use gmres if a or M is not Hermitian and positive definite" * (method == "cg")
+    return f"raise {limits}, or pass a better preconditioner as M{other}"

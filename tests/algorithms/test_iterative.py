@@ -226,6 +226,14 @@ def test_bicgstab_keeps_its_solution_when_a_square_underflows():
     assert residual(a, np.asarray(x) * 1e-200, b) < 1
 
 
+def test_a_failure_names_its_likely_cause():
+    shift, first = sp.csr_array(np.roll(np.eye(8), 1, axis=0)), np.eye(8)[0]
+    with pytest.warns(gm.LinAlgWarning, match="raise maxiter, restart"):
+        gm.gmres(shift, first, restart=4)
+    with pytest.warns(gm.LinAlgWarning, match="not converged.*not Hermitian"):
+        gm.cg(shift + 1.1 * sp.eye_array(8), first)
+
+
 def test_the_callbacks_of_gmres():
     (a, b), options = (grid(8), random(64)), {"restart": 5, "maxiter": 7}
     for kind in "x", "pr_norm", "legacy":
