@@ -86,8 +86,10 @@ def leading_svd(
 
 
 def _wanted(a: Any, k: Any, which: str | None, tol: Any, maxiter: Any, seed: Any) -> Wanted:
-    if (k := check.count(k, "k", "how many values")) is None:
-        raise TypeError("k must be an integer, how many values; got None")
+    if isinstance(k, bool) or not isinstance(k, int | np.integer):
+        raise TypeError(f"k must be an integer, how many values; got {k!r}")
+    if (k := int(k)) < 1:
+        raise ValueError(f"k must be at least 1; got {k}")
     if k > min(a.shape):
         raise ValueError(f"k={k} needs one matrix with no side below {k}; a has shape {a.shape}")
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:

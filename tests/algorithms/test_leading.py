@@ -144,3 +144,8 @@ def test_a_missed_tolerance_warns(where):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call(np.eye(8))
+
+
+def test_a_refusal_of_k_does_not_offer_none():
+    with pytest.raises(ValueError, match="k must be at least 1; got 0"):
+        gm.eigsh(np.eye(3), 0)
