@@ -18,13 +18,23 @@ from math import ceil, inf, isfinite, log, sqrt
 
 import numpy as np
 
-from graphmgpu.iterative._goal import A, Goal, M, Outcome, Request, b, q, r, rr, unit
-from graphmgpu.iterative._loops import Loop, Orthogonalize, basis_vector, dot, fused, vector
+from graphmgpu.iterative._goal import A, Goal, M, Outcome, Request, b, q, r, rr, unit, unit_of_m
+from graphmgpu.iterative._loops import (
+    Loop,
+    Orthogonalize,
+    basis_vector,
+    dot,
+    fused,
+    one_norm,
+    vector,
+)
 from graphmgpu.iterative._spaces import Small, Vectors
 
 _FIRST = vector(basis_vector(0))
-_NORM_OF_MB = fused(q.set(b / unit), _FIRST.set(M @ q), rr.set(dot(_FIRST, _FIRST)))
-_START = fused(_FIRST.set(r)), fused(_FIRST.set(M @ r))
+_SIZE_OF_MB = fused(q.set(b / unit), _FIRST.set(M @ q), rr.set(one_norm(_FIRST)))
+_SCALE = _FIRST.set(_FIRST / unit_of_m)
+_NORM_OF_MB = fused(_SCALE, rr.set(dot(_FIRST, _FIRST)))
+_START = fused(_FIRST.set(r)), fused(_FIRST.set(M @ r), _SCALE)
 _FIRST_BATCH = 4
 #: After so many cycles in a row that gain nothing, the method has stagnated.
 _PATIENCE = 10
@@ -92,14 +102,17 @@ def gmres(space: Vectors, request: Request) -> Outcome:
     goal, steps = Goal(space, request), _Steps(space, request)
     if goal.is_met:
         return goal.outcome(0, 0)
-    norm_of_mb = goal.norm_after(_NORM_OF_MB) if space.is_preconditioned else goal.norm_of_b
+    norm_of_mb = goal.norm_of_b
+    if space.is_preconditioned:
+        goal.unit_of_m = goal.unit_for(goal.norm_after(_SIZE_OF_MB) ** 2)
+        norm_of_mb = goal.norm_after(_NORM_OF_MB)
     aim, margin, best, futile = norm_of_mb * min(1, goal.tolerance / goal.norm_of_b), 1.0, inf, 0
     for cycles in range(request.maxiter):
         if goal.is_met or not isfinite(goal.residual) or futile >= _PATIENCE or not steps.left:
             break
         cycle = steps.cycle(goal, aim, cycles / request.maxiter)
         if len(weights := cycle.weights()):
-            space.advance(weights * goal.unit)
+            space.advance(weights * (goal.unit * goal.unit_of_m))
         goal.measure()
         if request.callback and request.callback_type == "x":
             request.callback(space.solution())
@@ -137,7 +150,7 @@ class _Steps:
                 cycle.add(table)
                 self.taken += 1
                 if self._callback:
-                    self._callback(np.float64(cycle.residual / goal.norm_of_b))
+                    self._callback(np.float64(cycle.residual * goal.unit_of_m / goal.norm_of_b))
                 if cycle.residual <= aim or cycle.is_exhausted:
                     return cycle
             gain, needed = cycle.residual / cycle.beta, self._restart * 2.0

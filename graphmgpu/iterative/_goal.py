@@ -12,9 +12,10 @@ from graphmgpu.iterative._spaces import Vectors
 
 A, M = Factor("A"), Factor("M")
 b, x, r, q = map(vector, "bxrq")
-SHARED_SCALARS = 5
+SHARED_SCALARS = 6
 #: Residuals are kept in a `unit` near the size of b's entries, so that no square leaves the range.
-stop, steps, unit, bound, rr = map(scalar, range(SHARED_SCALARS))
+#: GMRES does the same for preconditioned residuals, with `unit_of_m`.
+stop, steps, unit, unit_of_m, bound, rr = map(scalar, range(SHARED_SCALARS))
 
 #: The `info` of an iteration that cannot go on, as in SciPy.
 RHO_BREAKDOWN, BREAKDOWN = -10, -11
@@ -48,14 +49,13 @@ class Goal:
     """Its norms are in the `unit`."""
 
     def __init__(self, space: Vectors, request: Request) -> None:
-        self._space, self.unit, self.tolerance = space, 1.0, 0.0
+        self._space, self.unit, self.unit_of_m, self.tolerance = space, 1.0, 1.0, 0.0
         self.reset()
         space.run(_SIZES)
         size, size_of_x = space.read()[[rr.parts[0], bound.parts[0]]].real.tolist()
         if not isfinite(size):
             raise ValueError("b has an infinity or a NaN, or entries so large that they overflow")
-        least = float(np.finfo(space.dtype).smallest_normal)
-        self.unit = 2.0 ** (frexp(max(size / max(1, space.size), least))[1] - 1)
+        self.unit = self.unit_for(size)
         self.norm_of_b = self.norm_after(_NORM_OF_B)
         self.tolerance = max(request.atol / self.unit, request.rtol * self.norm_of_b)
         if not size:
@@ -69,10 +69,15 @@ class Goal:
     def is_met(self) -> bool:
         return self.residual <= self.tolerance
 
+    def unit_for(self, size: float) -> float:
+        """A power of two near the entries of a vector whose 1-norm is `size`."""
+        least = float(np.finfo(self._space.dtype).smallest_normal)
+        return float(2.0 ** (frexp(max(size / max(1, self._space.size), least))[1] - 1))
+
     def reset(self, aim: float = 0, taken: int = 0) -> None:
         """Start the loops afresh, with so many steps `taken` and a residual to `aim` for."""
         scalars = np.zeros(SCALARS, np.result_type(self._space.dtype, float))
-        scalars[:SHARED_SCALARS] = 0, taken, self.unit, min(aim, 1e150) ** 2, 0
+        scalars[:SHARED_SCALARS] = 0, taken, self.unit, self.unit_of_m, min(aim, 1e150) ** 2, 0
         self._space.write(scalars)
 
     def norm_after(self, loops: Any) -> float:

@@ -181,6 +181,16 @@ def test_any_scale(where, method):
 
 @in_one_place
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("dtype", "scale"), [("float32", 1e25), ("float64", 1e200)])
+def test_any_scale_with_a_preconditioner(where, method, dtype, scale):
+    a, b = grid(6), random(36, dtype)
+    for of_a, kind in (scale, "jacobi"), (1 / scale, "jacobi"), (1 / scale, "ic0"):
+        x, info = getattr(gm, method)((a * of_a).astype(dtype), b, M=kind, rtol=1e-5)
+        assert (info, residual(a, np.asarray(x).astype(float) * of_a, b) < 2e-5) == (0, True)
+
+
+@in_one_place
+@pytest.mark.parametrize("method", METHODS)
 def test_a_failure_warns_with_its_residual(where, method):
     a, b, solver = grid(12), random(144), getattr(gm, method)
     with pytest.warns(gm.LinAlgWarning, match="not converged.*raise maxiter") as caught:
