@@ -12,8 +12,9 @@ from hard_matrices import JOBS, TALL_JOBS, outcome_of
 from graphmgpu.backends._discovery import usable_gpu
 
 FIRST = int(os.environ.get("GRAPHMGPU_TEST_SEED", 0))
-#: Sparse matrices and stacks are never emulated, and a GPU's SVD takes too long for many.
-LARGE = {job: 26 for job in JOBS if job not in ("sparse_solve", "stack", "svd")} | {"svd": 4}
+#: Sparse matrices and stacks are never emulated, and a GPU's SVD takes too long for many. Its
+#: eighth problem is the first that an H100 emulates.
+LARGE = {job: 26 for job in JOBS if job not in ("sparse_solve", "stack", "svd")} | {"svd": 8}
 
 
 def outcomes(job, size, arithmetic, count):
