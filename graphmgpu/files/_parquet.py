@@ -47,11 +47,13 @@ def _dtype_of(kind: Any) -> DType | None:
 
 def _chosen(schema: Any, dtypes: Sequence[DType | None], choices: Choices, note: Note) -> list[str]:
     names: list[str] = schema.names
+    counted = _without_pandas_index(schema)
     if choices.columns:
-        places = [_place(each, schema) for each in choices.columns]
+        places = [_place(each, schema, counted) for each in choices.columns]
     else:
-        places = _unlabelled(schema, dtypes, choices.index)
-    numbers, times = [at for at in places if dtypes[at] is not None], Counter(names)
+        places = _unlabelled(counted, dtypes, choices.index)
+    numeric, times = {at for at in places if dtypes[at] is not None}, Counter(names)
+    numbers = [number for number, at in enumerate(counted) if at in numeric]
     for at in places:
         if dtypes[at] is None:
             remedy = columns_advice(numbers) if numbers else ""
@@ -66,25 +68,29 @@ def _chosen(schema: Any, dtypes: Sequence[DType | None], choices: Choices, note:
     return [names[at] for at in places]
 
 
-def _place(column: int | str, schema: Any) -> int:
+def _without_pandas_index(schema: Any) -> list[int]:
+    """The columns that numbers count. pandas stores its index as columns unless it is a range."""
+    stored = (schema.pandas_metadata or {}).get("index_columns", ())
+    labels = {name for name in stored if isinstance(name, str)}
+    return [at for at, name in enumerate(schema.names) if name not in labels]
+
+
+def _place(column: int | str, schema: Any, counted: Sequence[int]) -> int:
     if isinstance(column, int):
-        if not -len(schema) <= column < len(schema):
-            raise BadFile(f"it has no column {column}, only 0 to {len(schema) - 1}")
-        return column % len(schema)
+        if not -len(counted) <= column < len(counted):
+            raise BadFile(f"it has no column {column}, only 0 to {len(counted) - 1}")
+        return counted[column]
     if not (found := schema.get_all_field_indices(column)):
         known = listed(schema.names, 50)
         raise BadFile(f"no column is named {quoted(column)}; pick among {known}, or by number")
     return int(found[0])
 
 
-def _unlabelled(schema: Any, dtypes: Sequence[DType | None], index: int | None) -> list[int]:
-    """The columns without pandas' index and without the labels at the left, as in a text table."""
-    stored = (schema.pandas_metadata or {}).get("index_columns", ())
-    labels = {name for name in stored if isinstance(name, str)}  # a range takes no column
-    places = [at for at, name in enumerate(schema.names) if name not in labels]
+def _unlabelled(counted: list[int], dtypes: Sequence[DType | None], index: int | None) -> list[int]:
+    """Without the labels at the left. Their count includes pandas' index, as in a text table."""
     if index is None:
-        index = next((n for n, at in enumerate(places) if dtypes[at] is not None), 0)
-    return places[index:]
+        return counted[next((n for n, at in enumerate(counted) if dtypes[at] is not None), 0) :]
+    return counted[max(0, index - (len(dtypes) - len(counted))) :]
 
 
 def _has_nulls(file: Any, names: Sequence[str]) -> bool:

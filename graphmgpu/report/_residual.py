@@ -22,6 +22,7 @@ def triangle_of(a: Any, lower: bool, trans: str = "N", unit: bool = False) -> An
         a, lower = (a.conj() if trans == "C" else a).T, not lower
     module = scipy.sparse if scipy.sparse.issparse(a) else da
     with warnings.catch_warnings(action="ignore", category=da.PerformanceWarning):
+        warnings.simplefilter("ignore", np.exceptions.ComplexWarning)  # dask casts an empty array
         return module.tril(a, -unit) if lower else module.triu(a, +unit)
 
 

@@ -267,6 +267,12 @@ def test_the_backward_error_of_a_wrong_solution(form):
     assert error == pytest.approx(norms[0] / (norms[1] * norms[2] + norms[3]))
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_triangle_of_a_complex_matrix_gives_no_warning():
+    a = random((5, 5), "complex128")
+    np.testing.assert_array_equal(triangle_of(gm.asarray(a), True).compute(), np.tril(a))
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

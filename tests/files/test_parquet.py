@@ -59,6 +59,17 @@ def test_the_index_of_pandas_is_skipped(index, tmp_path, capsys):
     pd.DataFrame(a := random((3, 2)), index).to_parquet(path := tmp_path / "a.pq")
     assert_loads(path, a)
     assert ("skipped the labels" in capsys.readouterr().err) != isinstance(index, range)
+    assert_loads(path, a[:, ::-1], columns=[-1, -2])
+    with pytest.raises(ValueError, match="no column 2, only 0 to 1"):
+        gm.load(path, columns=[2])
+
+
+def test_a_stored_index_counts_as_the_index_and_can_be_named(tmp_path):
+    frame = pd.DataFrame(a := random((3, 2)), pd.Index([7, 5, 9], name="id"), [*"xy"])
+    frame.to_parquet(path := tmp_path / "a.pq")
+    assert_loads(path, a, index=True)
+    assert_loads(path, a[:, 1], index=2)
+    assert_loads(path, np.c_[frame.index, a[:, 1]], columns=["id", -1])
 
 
 def test_other_types_of_numbers(tmp_path):
