@@ -57,8 +57,8 @@ def report(shrink: int, _repeats: int, seed: int = _SEED) -> Iterator[str]:
     orders, sides = _draw(seed, *_ORDERS_FOR_FEW, shrink), _draw(seed, *_SIDES, shrink, 3 * _DRAWS)
     ranges = (f"{least // shrink} to {most // shrink}" for least, most in (_ORDERS_FOR_FEW, _SIDES))
     yield "\nOn GPUs of `nvlink-8`, with orders from {}, and unequal sides from {}.".format(*ranges)
-    yield "The last column has the most that any job is below the same on the next power of two.\n"
-    yield f"| GPUs | {' | '.join(NAMES.values())} | unequal sides | points below |"
+    yield "The last column is the worst loss against the next GPU count that is a power of two.\n"
+    yield f"| GPUs | {' | '.join(NAMES.values())} | matmul, unequal sides | points below |"
     yield "|---" * (3 + len(KINDS)) + "|"
     rows = {}
     for gpus in range(3, 9):
