@@ -272,7 +272,7 @@ def test_columns_that_a_reduction_shrinks_until_they_underflow(where, shape, dty
     for a in np.ones(shape, dtype), np.eye(*shape, dtype=dtype) + faint * random(shape, dtype):
         q, r, u, s, vh = computed(*gm.qr(a), *gm.svd(a))
         theirs = errors(a, *scipy.linalg.qr(a, mode="economic"))
-        assert (errors(a, q, r) <= np.maximum(10 * theirs, 16)).all()
+        assert (errors(a, q, r) <= np.maximum(10 * theirs, 16 if where.cuda else 10)).all()
         left, values, right = scipy.linalg.svd(a, full_matrices=False)
         theirs = errors(a, left, values[:, None] * right)
         assert (errors(a, u, s[:, None] * vh) <= np.maximum(10 * theirs, 10)).all()
