@@ -14,7 +14,7 @@ The host reads that table now and then, and does all the work on the Hessenberg 
 """
 
 from functools import cache
-from math import ceil, inf, isfinite, log, sqrt
+from math import ceil, hypot, inf, isfinite, log, sqrt
 
 import numpy as np
 
@@ -58,32 +58,42 @@ class _Cycle:
         dtype, self._epsilon = np.result_type(space.dtype, float), np.finfo(space.dtype).eps
         self._h, self._norms = np.zeros((restart + 1, restart), dtype), np.zeros(restart + 1)
         #: A vector with z^T H = 0. The least residual is beta / |z|.
-        self._z, self._z_squared = np.ones(restart + 1, dtype), 1.0
-        self.columns, self.residual, self.is_exhausted = 0, inf, False
+        self._z, self._z_norm = np.ones(restart + 1, dtype), 1.0
+        self.columns, self.residual, self.is_over = 0, inf, False
 
     @property
     def beta(self) -> float:
         return float(self._norms[0])
 
     @np.errstate(all="ignore")
-    def add(self, table: Small) -> None:
-        """Take the next column."""
-        j, norms = self.columns, self._norms
-        (products, coefficients), z = table[j], self._z
-        norms[j], norms[j + 1] = sqrt(abs(products[j])), sqrt(abs(products[j + 1]))
-        column = self._h[: j + 2, j]
-        column[:-1] = coefficients[: j + 1] * (norms[: j + 1] / norms[j])
-        if not np.isfinite(column).all():
-            self.is_exhausted = True
-            return
-        self.columns += 1
-        if norms[j + 1] > self._epsilon:
-            column[-1] = norms[j + 1] / (norms[j] * abs(coefficients[j + 1]))
-            z[j + 1] = -(z[: j + 1] @ column[:-1]) / column[-1]
-            self._z_squared += abs(z[j + 1]) ** 2
-            self.residual = self.beta / sqrt(self._z_squared)
-        else:
-            self.residual, self.is_exhausted = 0.0, True
+    def add(self, table: Small, end: int, aim: float) -> list[float]:
+        """Takes the columns before `end`, or until the cycle is over. Returns their residuals."""
+        z, h, residuals = self._z, self._h, []
+        for j, is_finite in enumerate(self._fill(table, self.columns, end), self.columns):
+            self.columns += is_finite
+            if is_finite and h[j + 1, j]:
+                z[j + 1] = -z[: j + 1].dot(h[: j + 1, j]) / h[j + 1, j]
+                self._z_norm = hypot(self._z_norm, abs(z[j + 1]))
+                self.residual = self.beta / self._z_norm
+            elif is_finite:
+                self.residual = 0.0
+            residuals.append(self.residual)
+            if self.residual <= aim or not is_finite:
+                self.is_over = True
+                break
+        return residuals
+
+    def _fill(self, table: Small, first: int, end: int) -> list[bool]:
+        """Sets those columns of H at once, as the device waits meanwhile, and says whether each is
+        finite. Below a column whose next vector is lost in rounding errors, H has a zero.
+        """
+        j, norms = np.arange(first, end), self._norms
+        norms[0], norms[j + 1] = sqrt(abs(table[0, 0, 0])), np.sqrt(abs(table[j, 0, j + 1]))
+        columns = np.tril(table[first:end, 1, :end] * (norms[:end] / norms[j, None]), first)
+        below = norms[j + 1] / (norms[j] * abs(table[j, 1, j + 1]))
+        self._h[:end, first:end] = columns.T
+        self._h[j + 1, j] = np.where(norms[j + 1] > self._epsilon, below, 0)
+        return [*np.isfinite(columns).all(axis=1).tolist()]
 
     def weights(self) -> Small:
         """Of the basis vectors. A last column that adds nothing to the others is left out."""
@@ -145,14 +155,12 @@ class _Steps:
             batch = self._batch if space.runs_ahead else 1
             columns = range(cycle.columns, min(length, cycle.columns + batch))
             space.run([loop for j in columns for loop in _step(j, preconditioned)])
-            table = space.gram_schmidt_table()
-            for _ in columns:
-                cycle.add(table)
+            for residual in cycle.add(space.gram_schmidt_table(), columns.stop, aim):
                 self.taken += 1
                 if self._callback:
-                    self._callback(np.float64(cycle.residual * goal.unit_of_m / goal.norm_of_b))
-                if cycle.residual <= aim or cycle.is_exhausted:
-                    return cycle
+                    self._callback(np.float64(residual * goal.unit_of_m / goal.norm_of_b))
+            if cycle.is_over:
+                break
             gain, needed = cycle.residual / cycle.beta, self._restart * 2.0
             if 0 < gain < 1 and aim > 0:
                 needed = cycle.columns * log(aim / cycle.residual, gain)

@@ -124,7 +124,7 @@ class CudaVectorKernels:
 
     def substitute(self, table: Tile, column: int) -> None:
         arguments = table, np.int32(table.shape[2]), np.int32(column)
-        self._kernel("substitute_table").function((1,), (_THREADS,), arguments)
+        self._kernel("substitute_table").function((1,), (32,), arguments)
 
     def subtract(self, basis: Tile, weights: Tile, w: Tile, square: Tile) -> None:
         (count, n), kernel = basis.shape, self._kernel("subtract")

@@ -47,27 +47,42 @@ __global__ void add_parts(const S* of_blocks, int parts, int count, S* sums, int
   if (threadIdx.x == 0) sums[blockIdx.x / count * pitch + blockIdx.x % count] = total;
 }
 
-// One block solves the triangle of dot products, by columns.
+// One warp solves the triangle of dot products, 32 rows at a time. A lane loads all of its row
+// before the first unknown is found, so that no step waits for memory.
 __global__ void substitute_table(S* table, int pitch, int column) {
-  const auto product = [&](int i, int j) { return conjugate(table[Offset(2 * i) * pitch + j]); };
+  const int lane = threadIdx.x;
   S* own = table + Offset(2 * column + 1) * pitch;
-  for (int j = 0; j < column; ++j) {
-    const S solved = own[j] / product(j, j);
-    for (int i = j + 1 + threadIdx.x; i <= column; i += THREADS) own[i] -= product(i, j) * solved;
-    __syncthreads();
+  for (int top = 0; top <= column; top += 32) {
+    const int i = min(top + lane, column);
+    const S* products = table + Offset(2 * i) * pitch;
+    S value = own[i], row[32];
+#pragma unroll
+    for (int j = 0; j < 32; ++j) row[j] = conjugate(products[min(top + j, i)]);
+    const double reciprocal = 1 / size_of(products[i]);
+#pragma unroll 8
+    for (int j = 0; j < top; ++j) value -= conjugate(products[j]) * own[j];
+#pragma unroll
+    for (int j = 0; j < 32; ++j) {
+      const S solved = from_lane(value * reciprocal, lane ^ j);
+      if (top + j < i) value -= row[j] * solved;
+    }
+    if (top + lane <= column) own[i] = value * reciprocal;
+    __syncwarp();
   }
-  for (int j = threadIdx.x; j <= column; j += THREADS) own[j] /= product(j, j);
-  if (threadIdx.x == 0) {
+  if (lane == 0) {
     const double square = size_of(own[column + 1]);
     own[column + 1] = S(square == 0 ? 0 : 1 / sqrt(square));
   }
 }
 
+// It runs from the last entries to the first, since `project` has left the last in the cache.
 __global__ __launch_bounds__(THREADS) void subtract(const T* __restrict__ basis, int n, int count,
                                                     const S* __restrict__ weights, T* w, S* square,
                                                     S* of_blocks, unsigned* ticket) {
   S sum = S(0);
-  for (Offset at = thread_number(); at < n; at += Offset(gridDim.x) * THREADS) {
+  const Offset last = (Offset(n) + THREADS - 1) / THREADS * THREADS - 1;
+  for (Offset at = last - thread_number(); at >= 0; at -= Offset(gridDim.x) * THREADS) {
+    if (at >= n) continue;
     T value = w[at];
     for (int first = 0; first < count; first += GROUP) {
       T entries[GROUP];
