@@ -53,11 +53,23 @@ def test_ownership_survives_the_optimizer(where, client, action, tmp_path):
         assert made == {index: owner(*index) for index in np.ndindex(4, 4)}
 
 
-def test_the_large_operand_never_moves(client):
-    def bytes_received(dask_worker):
-        log = dask_worker.transfer_incoming_log
-        return {key: size for transfer in log for key, size in transfer["keys"].items()}
+def names_of_moved(client):
+    def received(dask_worker):
+        return [key for each in dask_worker.transfer_incoming_log for key in each["keys"]]
 
+    return {key[0] for keys in client.run(received).values() for key in keys}
+
+
+def test_a_chunk_is_cut_where_it_lies(client):
+    """dask would take the many tasks that cut a few chunks for roots, and deal them out."""
+    a = random((64, 64))
+    for whole in gm.to_device(a, tile=64), gm.to_device(a, tile=32), da.from_array(a) + 0:
+        wait(whole := whole.persist())
+        np.testing.assert_array_equal(gm.to_numpy(gm.to_device(whole, tile=8)), a)
+        assert whole.name not in names_of_moved(client)
+
+
+def test_the_large_operand_never_moves(client):
     t = gm.to_device(triangle(64), tile=8).persist()
     tall = gm.to_device(random((256, 8)), tile=8).persist()
     v = random(64)
@@ -70,8 +82,7 @@ def test_the_large_operand_never_moves(client):
         gm.matmul(tall.T, tall, tile=8),
     ):
         gm.to_numpy(result)
-    moved = {key[0] for keys in client.run(bytes_received).values() for key in keys}
-    assert not moved & {t.name, tall.name}
+    assert not names_of_moved(client) & {t.name, tall.name}
 
 
 def test_the_next_block_row_has_priority(client):

@@ -26,6 +26,7 @@ from graphmgpu.runtime.device._recording import running_key
 from graphmgpu.runtime.host._running import as_task
 from graphmgpu.runtime.host._shared import Holder
 from graphmgpu.runtime.host._sources import SentSource
+from graphmgpu.runtime.tasks._views import part_of
 
 #: The topic on which clients hear that a worker has come or gone.
 WORKERS_CHANGED = "graphmgpu-workers"
@@ -139,9 +140,14 @@ class Placement(SchedulerPlugin):
         operations: dict[str, list[tuple[TaskState, float]]] = defaultdict(list)
         fresh = []
         for state in map(scheduler.tasks.__getitem__, tasks):
-            place = place_of(state.run_spec)
             # A restriction stands, whether the user asked for it or an earlier graph brought it.
-            if place is None or _restricted(state):
+            if _restricted(state):
+                continue
+            if getattr(state.run_spec, "func", None) is part_of:
+                # A chunk is to be cut where it lies. dask deals out many tasks with few inputs to
+                # any workers, but goes by those inputs under a loose restriction that none meets.
+                state.worker_restrictions, state.loose_restrictions = {"beside its input"}, True
+            if (place := place_of(state.run_spec)) is None:
                 continue
             fresh.append(state)
             if place.priority is not None:
