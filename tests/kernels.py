@@ -43,6 +43,7 @@ DENSE = {
     "exact_gemm": WHOLE,
     "column_squares": FLOATS,
     "mirror": FLOATS + WHOLE,
+    "note_failures": FLOATS[:2],
     "row_order": FLOATS[:2],
     "move_rows": FLOATS + WHOLE,
 }

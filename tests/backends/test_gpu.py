@@ -315,3 +315,16 @@ def test_the_users_own_copies_work_on_pinned_host_tiles(cp, no_cluster):
     tile = gm.matmul(np.ones((6000, 2)), np.ones((2, 6000)), tile=6000)
     uploaded = tile.map_blocks(cp.asarray, meta=cp.empty((0, 0)))
     assert float(uploaded.sum().compute()) == 2 * 6000**2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+@pytest.mark.parametrize("n", [32, 100, 256, 1024, 2048, 2049, 4096])
+def test_no_pivot_of_cholesky_is_negative_in_silence(cp, n, dtype):
+    """cuSOLVER's own status misses some."""
+    half = cp.random.default_rng(n).standard_normal((n, n))
+    a = ((half + half.T) / n + cp.eye(n) * 2).astype(dtype)
+    for row in 0, n // 2 - 1, n // 2, n - 2, n - 1:
+        (b := a.copy())[row, row] = 0
+        for x in b, cp.stack([a, b]):
+            with pytest.raises(gm.LinAlgError, match=rf"not positive definite.*row {row}$"):
+                gm.wait(gm.cholesky(x))

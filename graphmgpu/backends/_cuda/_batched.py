@@ -89,6 +89,7 @@ class CudaBatched(Batched):
         arrays = places.data.ptr, n, statuses.data.ptr
         with _scaling.for_cholesky(factor):
             _routine(cusolver, "potrf", a)(self._solver.ready(), _LOWER, n, *arrays, count)
+            _kernels.note_failures(factor, statuses)
         return factor if lower else factor.swapaxes(1, 2), statuses
 
     def trsm(self, a: Tile, b: Tile, lower: bool, op: Op, unit: bool = False) -> Tile:

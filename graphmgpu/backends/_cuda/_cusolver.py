@@ -15,7 +15,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from cupy_backends.cuda.libs import cublas, cusolver
 
 from graphmgpu.backends._base import Allocator, Tile
-from graphmgpu.backends._cuda import _scaling
+from graphmgpu.backends._cuda import _kernels, _scaling
 from graphmgpu.backends._cuda._cublas import DATA_TYPES
 
 PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
@@ -105,7 +105,8 @@ class SolverHandle:
     def potrf(self, a: Tile, empty: Allocator) -> Tile:
         """Factors the lower triangle, which cuSOLVER does twice as fast as the upper."""
         problem = cublas.CUBLAS_FILL_MODE_LOWER, c_int64(len(a)), *_matrix(a)
-        return self._run("potrf", a, empty, *problem)
+        _kernels.note_failures(a[None], status := self._run("potrf", a, empty, *problem))
+        return status
 
     def getrf(self, a: Tile, empty: Allocator) -> Tile:
         """The host does not wait for the status. A positive one is a zero on the diagonal, which

@@ -122,6 +122,14 @@ def mirror(a: Tile, mirroring: Mirroring) -> None:
     _kernel("mirror", a.dtype)(blocks, (_MIRROR_SIDE, _MIRROR_ROWS), arguments)
 
 
+def note_failures(factors: Tile, statuses: Tile) -> None:
+    """Mends the statuses that cuSOLVER has given for a stack of Cholesky factors."""
+    diagonals = factors.diagonal(0, 1, 2).real
+    arguments = *_strided(diagonals), statuses, np.int64(len(factors)), np.int32(factors.shape[1])
+    if diagonals.size:
+        _kernel("note_failures", diagonals.dtype)((ceil(diagonals.size / 256),), (256,), arguments)
+
+
 def row_order(order: Tile, pivots: Tile) -> None:
     arguments = order, *_strided(pivots), np.int32(len(order))
     _kernel("row_order", pivots.dtype)((ceil(len(order) / 64),), (64,), arguments)
