@@ -15,6 +15,7 @@ The host reads that table now and then, and does all the work on the Hessenberg 
 
 from functools import cache
 from math import ceil, hypot, inf, isfinite, log, sqrt
+from typing import Any
 
 import numpy as np
 
@@ -70,7 +71,7 @@ class _Cycle:
         """Takes the columns before `end`, or until the cycle is over. Returns their residuals."""
         z, h, residuals = self._z, self._h, []
         for j, is_finite in enumerate(self._fill(table, self.columns, end), self.columns):
-            self.columns += is_finite
+            self.columns += bool(is_finite)
             if is_finite and h[j + 1, j]:
                 z[j + 1] = -z[: j + 1].dot(h[: j + 1, j]) / h[j + 1, j]
                 self._z_norm = hypot(self._z_norm, abs(z[j + 1]))
@@ -83,7 +84,7 @@ class _Cycle:
                 break
         return residuals
 
-    def _fill(self, table: Small, first: int, end: int) -> list[bool]:
+    def _fill(self, table: Small, first: int, end: int) -> Any:
         """Sets those columns of H at once, as the device waits meanwhile, and says whether each is
         finite. Below a column whose next vector is lost in rounding errors, H has a zero.
         """
@@ -93,7 +94,7 @@ class _Cycle:
         below = norms[j + 1] / (norms[j] * abs(table[j, 1, j + 1]))
         self._h[:end, first:end] = columns.T
         self._h[j + 1, j] = np.where(norms[j + 1] > self._epsilon, below, 0)
-        return [*np.isfinite(columns).all(axis=1).tolist()]
+        return np.isfinite(columns).all(axis=1)
 
     def weights(self) -> Small:
         """Of the basis vectors. A last column that adds nothing to the others is left out."""

@@ -71,7 +71,7 @@ class _Checks:
 
     def is_due_after_step(self, order: int) -> bool:
         """It is if it costs little, or else once the products have taken as long as it does, and
-        half of the steps that are thought to be left.
+        three quarters of the steps that are thought to be left.
         """
         self._steps += 1
         share = order**3 / ((self._steps - self._last_step) * self._step_cost)
@@ -81,7 +81,7 @@ class _Checks:
         """Takes the outcome of a check: the largest ratio of a residual to its bound."""
         left, steps = log(excess), self._steps - self._last_step
         if left < self._left:
-            self._due = self._steps + steps * left / (self._left - left) // 2
+            self._due = self._steps + int(0.75 * steps * left / (self._left - left))
         self._last_step, self._left, self._most_left = self._steps, left, max(self._most_left, left)
         return 1 - left / self._most_left
 
