@@ -16,10 +16,13 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 _CHECKSUM_BYTES = 16
 
 
+def folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "graphmgpu")
+
+
 def cached(kind: str, key: object, make: Callable[[], bytes], lasting: float = math.inf) -> bytes:
     """The `repr` of `key` holds all that the bytes depend on."""
-    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    path = Path(folder, "graphmgpu", f"{kind}-{xxh3_128_hexdigest(repr(key).encode())}")
+    path = folder() / f"{kind}-{xxh3_128_hexdigest(repr(key).encode())}"
     with suppress(OSError):
         stored, age = path.read_bytes(), time.time() - path.stat().st_mtime
         checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]

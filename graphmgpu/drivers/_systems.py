@@ -1,24 +1,23 @@
 """Solves, inverses and determinants of one square matrix.
 
 The first two warn if the matrix is singular to working precision. Their last operation waits for
-the estimate of its condition that `algorithms._condition` explains.
+the estimate of its condition that `kernels._condition` explains.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from graphmgpu.algorithms import _condition, _copies, _lu
-from graphmgpu.algorithms._condition import PROBES
 from graphmgpu.algorithms._gemm import gemm, syrk
 from graphmgpu.algorithms._triangles import trmm, trtri
 from graphmgpu.drivers._basics import cho_solve, cholesky, completed, scalar, solve_triangular
 from graphmgpu.drivers._lu import block_columns, in_lapacks_form, lu_solve, packed, permuted, pivots
 from graphmgpu.drivers._matrix import Matrix, job, options, run
+from graphmgpu.kernels._condition import PROBES, Probes
 from graphmgpu.kernels._structures import TRIANGULAR, Structure
 from graphmgpu.plan._conditions import after
 from graphmgpu.plan._data import Generated
@@ -26,7 +25,6 @@ from graphmgpu.plan._fusion import in_one_task
 from graphmgpu.plan._recording import scope
 from graphmgpu.program._dtypes import BOOL, DType
 from graphmgpu.runtime.dask._warnings import THIS_PROCESS
-from graphmgpu.runtime.tasks._verdicts import warn_if_singular, warn_of_range
 
 #: The probes of the condition estimate are solved in the same tiles as right-hand sides of up to
 #: so many columns or entries, which are copied for that. With more, they are solved apart.
@@ -94,7 +92,7 @@ def _is_tiled_on_one_worker(a: Matrix) -> bool:
 
 def _probes(a: Matrix) -> Matrix:
     n, real = a.shape[0], np.finfo(options().dtype).dtype
-    source = Generated(_condition.Probes(n, real == np.float32))
+    source = Generated(Probes(n, real == np.float32))
     probes = Matrix(source, (n, PROBES), real, False, (0, 1), held=False)
     if _is_tiled_on_one_worker(a):  # or each product would upload them in panels
         return run("probes", options(dtype=real), _copies.distribute, probes)
@@ -102,16 +100,8 @@ def _probes(a: Matrix) -> Matrix:
 
 
 def _condition_check(factors: "_Triangle", probes: Matrix, solutions: Matrix) -> Matrix:
-    verdict, products = partial(_warn, THIS_PROCESS, solutions.dtype), factors.times(probes)
-    return run("condition", options(dtype=BOOL), _condition.judge, verdict, solutions, products)
-
-
-def _warn(process: str, dtype: DType, of_inverse: float, of_matrix: float) -> bool:
-    if _condition.is_out_of_range(of_inverse, of_matrix, dtype):
-        warn_of_range(process, dtype)
-    else:
-        warn_if_singular(process, _condition.rcond(of_inverse, of_matrix, dtype), dtype)
-    return True
+    operands = solutions, factors.times(probes)
+    return run("condition", options(dtype=BOOL), _condition.judge, THIS_PROCESS, *operands)
 
 
 def _factored(a: Matrix, structure: Structure, lower: bool, in_order: bool = False) -> "_Triangle":

@@ -78,7 +78,7 @@ def _noise(y: Tile) -> Tile:
         raise np.linalg.LinAlgError(
             f"all entries of the matrix are too near zero for {y.dtype}; multiply it by a factor"
         )
-    largest[largest == 0] = 1  # the column of R is set to zero in the end, so any size will do
+    largest += largest == 0  # the column of R is set to zero in the end, so any size will do
     relative = min(max(_LEAST_NOISE, y.shape[1] ** 0.5 / 10), _MOST_NOISE) * float(info.eps)
     sizes = relative * largest * norms_along(y / largest, 0).clip(1, None)
     return (uniform_like(y) * (3 / len(y)) ** 0.5 * sizes.clip(least, None)).astype(y.dtype)

@@ -17,7 +17,7 @@ def column_sizes(_: Stream, x: Tile) -> Tile:
     """The largest entry of each column, in one row."""
     if not x.size:
         return np.ones_like(x.real, shape=(1, x.shape[1]))
-    return abs(x).max(axis=0, keepdims=True)
+    return abs(x).T.max(axis=1)[None]  # along axis 0, CuPy compiles for 2 s if x is one column
 
 
 def column_scales(stream: Stream, x: Tile) -> Tile:

@@ -12,7 +12,7 @@ from distributed import get_task_stream
 from helpers import FLOATS, random
 
 import graphmgpu as gm
-from graphmgpu.algorithms import _condition
+from graphmgpu.kernels import _condition
 
 pytestmark = pytest.mark.filterwarnings("error::scipy.linalg.LinAlgWarning")
 

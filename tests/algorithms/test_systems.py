@@ -32,9 +32,9 @@ from plan_helpers import Plan, host_matrix
 import graphmgpu as gm
 from graphmgpu.algorithms import _lu
 from graphmgpu.algorithms._cholesky import cholesky
-from graphmgpu.algorithms._condition import PROBES
 from graphmgpu.backends._base import is_cupy
 from graphmgpu.backends._cpu import CpuStream
+from graphmgpu.kernels._condition import PROBES
 from graphmgpu.program._machine import Machine
 from graphmgpu.program._operand import Operand
 from graphmgpu.program._steps import Gemm

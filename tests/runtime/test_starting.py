@@ -43,6 +43,35 @@ def test_a_script_and_its_workers_import_only_what_they_use(tmp_path):
     assert printed(script) == ["[]", "[[11.]] ['dask', 'scipy.linalg']"]
 
 
+OPERATIONS = """
+import sys
+import numpy as np
+import graphmgpu as gm
+
+if __name__ == "__main__":
+    import scipy.sparse
+    tall = np.random.default_rng(0).random((90, 12))
+    a = tall.T @ tall
+    calls = [(name, a) for name in "inv cholesky lu_factor slogdet eigh polar".split()]
+    calls += [(name, a, a[0]) for name in ("solve", "solve_triangular")]
+    calls += ("qr", tall), ("svd", tall), ("solve_triangular", scipy.sparse.csr_array(a), a)
+    with gm.Cluster(backend="cpu", workers=1, dashboard="off") as cluster:
+        for tile in None, 6:
+            for name, *operands in calls:
+                results = getattr(gm, name)(*operands, tile=tile)
+                gm.to_numpy(results[0] if isinstance(results, tuple) else results)
+                if any(cluster.client.run(lambda: "dask.array" in sys.modules).values()):
+                    sys.exit(f"{name} with tile={tile} has made the worker import dask.array")
+    print("done")
+"""
+
+
+def test_solves_and_factorizations_spare_a_worker_importing_dasks_arrays(tmp_path):
+    """That takes half a second, in the middle of a first call."""
+    (script := tmp_path / "script.py").write_text(OPERATIONS)
+    assert printed(script) == ["done"]
+
+
 def test_an_array_has_numpys_meaning_by_whatever_import_it_came():
     code = """
 from graphmgpu.api._linalg import matmul
@@ -127,3 +156,19 @@ def test_a_large_operand_is_pinned_while_the_next_is_copied(monkeypatch):
     (operation,) = plan_of(x := gm.matmul(a, a + 1)).nodes
     eventually(lambda: all(region_of(each.data.array).pinned for each in operation.operands))
     np.testing.assert_allclose(gm.to_numpy(x), a @ (a + 1), atol=1e-10)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("harm", ["", "cache.touch()", "compile(0); shutil.rmtree(cache)"])
+def test_precompiled_headers_are_not_needed_and_not_left(folder, tmp_path, harm):
+    program = f"""
+import pathlib, shutil, cupy
+import graphmgpu.backends._cuda
+cache = pathlib.Path({str(folder)!r})
+compile = lambda n: cupy.ElementwiseKernel("T x", "T y", f"y = x + {{n}}")(cupy.asarray([1.0]))
+{harm}
+print(*compile(1).get(), *compile(2).get())
+"""
+    variables = os.environ | {"CUPY_CACHE_DIR": str(tmp_path / "cupy")}
+    assert printed("-c", program, env=variables, cwd=tmp_path) == ["2.0 3.0"]
+    assert not [*tmp_path.rglob("*.pch")]
