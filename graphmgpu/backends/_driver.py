@@ -25,7 +25,7 @@ def library() -> Any:
 def start() -> None:
     """The first call in a process reads CUDA_VISIBLE_DEVICES. Later changes have no effect."""
     if library():
-        library().cuInit(0)
+        ctypes.CDLL(LIBRARY).cuInit(0)  # which lets go of the GIL, for a fifth of a second
 
 
 def uuids() -> list[str]:

@@ -80,7 +80,7 @@ def settings_of(
             locks.get(gpu),
             settings.worker_timeout,
             settings.arithmetic,
-            ("scipy.linalg", *["graphmgpu.backends._cuda._backend"] * bool(gpu)),
+            ("graphmgpu.backends._cuda._backend" if gpu else "scipy.linalg",),
         )
         for spec, gpu in zip(specs, gpus, strict=True)
     ]

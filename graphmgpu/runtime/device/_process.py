@@ -83,7 +83,8 @@ def memory_left_by_others() -> int:
     """Of this thread's GPU. It is never under an eighth, as other programs may soon let go."""
     gpu, cupy = usable_gpu(), sys.modules.get("cupy")
     assert gpu is not None
-    own = int(cupy.get_default_memory_pool().total_bytes()) if cupy else 0
+    # Asking the pool would start CUDA, if nothing has yet.
+    own = int(cupy.get_default_memory_pool().total_bytes()) if cupy and _driver.uuids() else 0
     return max((gpu.free or 0) + own, gpu.memory // 8)
 
 
@@ -118,6 +119,7 @@ def get_ready(array: HostArray | None = None) -> None:
     """
 
     def prepare(ordinal: int) -> None:
+        _driver.start()
         _driver.select(ordinal)
         backend = device().backend
         if array is not None:
