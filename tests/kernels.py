@@ -52,7 +52,7 @@ DENSE = {
 def launch_loops():
     """Between them, these loops have every kind of statement. Each is a compilation."""
     first, *_, last = _recurrences._bicgstab_loops(False)[1]
-    with patch.object(vectors, "_resident_blocks"):
+    with patch.object(vectors, "_resident_blocks", return_value=1):
         for dtype in FLOATS:
             vectors._kernel(0, "project", dtype)  # its module has all kernels of Gram-Schmidt
             vectors._kernel(0, "product_loop", dtype, source_of(first, True))

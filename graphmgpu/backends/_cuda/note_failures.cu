@@ -1,6 +1,6 @@
-// cuSOLVER's Cholesky can report success though a pivot was not positive. Its factor's diagonal
-// then shows that. `statuses` has 0 for each matrix of a stack, or the row at which it failed,
-// counted from 1.
+// If a pivot in the last row of one of its blocks is not positive, cuSOLVER's Cholesky reports the
+// next row, or success if there is none. The factor's diagonal shows the true row. `statuses` has
+// 0 for each matrix of a stack, or the row at which it failed, counted from 1.
 
 template <typename T>
 __global__ void note_failures(const T* diagonals, long long to_next_matrix, long long to_next_row,

@@ -1,7 +1,8 @@
 """Cuts the rows of a matrix into slices of similar work, however much their lengths differ.
 
-A slice is one warp's share. It has at most 32 rows, and about `_SLICE` entries at most. A *long*
-row is a slice by itself, and several warps first sum a piece of it each.
+A slice is one warp's share. It has at most 32 rows, and about `_SLICE` entries at most. A row that
+is far longer than its neighbours is a slice by itself. So is a *long* row, of which several warps
+first sum a piece each.
 """
 
 import numpy as np
@@ -9,7 +10,10 @@ import numpy as np
 from graphmgpu.backends._base import HostArray
 from graphmgpu.backends._sparse._base import Slices
 
-_ROWS, _SLICE = 32, 512
+#: A warp reads 256 entries at a time, so most slices take it one round.
+_ROWS, _SLICE = 32, 224
+#: One thread would sum a row of so many entries while the others of its warp wait.
+_UNEVEN = 48
 LONG = 1024  # as in common.cuh
 
 
@@ -24,8 +28,10 @@ def slices_of(starts: HostArray) -> Slices:
     shares = (starts[:-1] - np.repeat(groups, _ROWS)[:n]) // _SLICE
     begins = np.ones(n + 1, bool)
     np.not_equal(shares[1:], shares[:-1], out=begins[1:n])
-    long = np.flatnonzero(lengths > LONG)
-    begins[::_ROWS] = begins[long] = begins[long + 1] = True
+    means = np.repeat(np.diff(groups, append=starts[-1]) // _ROWS, _ROWS)[:n]
+    alone = np.flatnonzero(lengths > (4 * means).clip(_UNEVEN, LONG))
+    long = alone[lengths[alone] > LONG]
+    begins[::_ROWS] = begins[alone] = begins[alone + 1] = True
     tops = np.flatnonzero(begins)
     offsets = starts[:-1] - np.repeat(starts[tops[:-1]], np.diff(tops))
 

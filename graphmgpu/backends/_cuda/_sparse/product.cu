@@ -8,14 +8,15 @@
 // as _slices.py cuts them, may be multiplied first. Such a row then only adds up `of_pieces`.
 
 // A row of c is the sum of `term(i, column)` for i below `count`. The whole warp must call this.
-template <typename T, typename Term>
+// A thread has so many `Loads` in flight.
+template <int Loads, typename T, typename Term>
 __device__ void sum_row(Term term, Offset count, T* row, int width, int team, int across) {
   const int member = threadIdx.x % team;
   for (int left = blockIdx.y * across; left < width; left += gridDim.y * across) {
     const int column = left + member % across;
     T sum = T(0);
     if (column < width) {
-#pragma unroll 4
+#pragma unroll Loads
       for (Offset i = member / across; i < count; i += team / across) sum += term(i, column);
     }
     for (int mask = across; mask < team; mask *= 2) sum += from_lane(sum, mask);
@@ -35,8 +36,8 @@ __global__ void multiply(const Offset* starts, const int* columns, const T* valu
     return is_long ? of_pieces[(first / (LONG / 2) + i) * width + column]
                    : values[first + i] * b[Offset(columns[first + i]) * width + column];
   };
-  sum_row(term, is_long ? (length - 1) / LONG + 1 : length, row < height ? c + row * width : nullptr,
-          width, team, across);
+  sum_row<4>(term, is_long ? (length - 1) / LONG + 1 : length,
+             row < height ? c + row * width : nullptr, width, team, across);
 }
 
 // A warp for each piece.
@@ -49,5 +50,5 @@ __global__ void multiply_pieces(const Offset* pieces, const int* columns, const 
   const auto term = [&](Offset i, int column) {
     return values[first + i] * b[Offset(columns[first + i]) * width + column];
   };
-  sum_row(term, piece[1], of_pieces + piece[2] * width, width, 32, across);
+  sum_row<16>(term, piece[1], of_pieces + piece[2] * width, width, 32, across);
 }

@@ -21,6 +21,8 @@ from graphmgpu.program._dtypes import DType
 _THREADS, _GROUP = 256, 8
 _MOST_SUMS = 4  # of a loop
 _MOST_BLOCKS = 2048
+#: A product's blocks differ in their work. With several rounds of them, the device evens that out.
+_PRODUCT_ROUNDS = 3
 #: The kernels that are compiled together.
 _MODULES = (
     ("loops.cu", ("plain_loop",)),
@@ -31,7 +33,7 @@ _MODULES = (
 
 class _Kernel(NamedTuple):
     function: Any
-    #: As many as the device runs at once. Their threads stride over the work, and end together.
+    #: A multiple of as many as the device runs at once, so that they end together.
     blocks: int
 
 
@@ -51,7 +53,8 @@ def _module(file: str, written: str, dtype: DType, names: tuple[str, ...]) -> An
 def _kernel(device: int, name: str, dtype: DType, written: str = "") -> _Kernel:
     file, names = next((file, names) for file, names in _MODULES if name in names)
     function = _module(file, written, dtype, names).get_function(name)
-    return _Kernel(function, _resident_blocks(device, function))
+    rounds = _PRODUCT_ROUNDS if name == "product_loop" else 1
+    return _Kernel(function, min(_MOST_BLOCKS, rounds * _resident_blocks(device, function)))
 
 
 def _resident_blocks(device: int, function: Any) -> int:
@@ -62,7 +65,7 @@ def _resident_blocks(device: int, function: Any) -> int:
         has["MaxRegistersPerMultiprocessor"] // registers,
         has["MaxSharedMemoryPerMultiprocessor"] // (function.shared_size_bytes + 1024),
     )
-    return int(min(_MOST_BLOCKS, max(1, each) * has["MultiProcessorCount"]))
+    return int(max(1, each) * has["MultiProcessorCount"])
 
 
 def _blocks(kernel: _Kernel, threads: int) -> tuple[int]:

@@ -79,14 +79,17 @@ __global__ __launch_bounds__(THREADS, sizeof(T) > 8 ? 2 : 4) void product_loop(c
   __shared__ __align__(16) char memory[WARPS][(CHUNK + CHUNK / 16) * sizeof(T)];
   State state(a);
   if (state.has_stopped()) return;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, stride = gridDim.x * WARPS;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   T* products = reinterpret_cast<T*>(memory[warp]);
   const T* source = a.vectors[0];
 
-  Slice next(a, blockIdx.x * WARPS + warp);
-  for (int number = blockIdx.x * WARPS + warp; number < a.count; number += stride) {
+  // Neighbouring rows tend to read the same entries of the source, so one block takes them.
+  const int first = Offset(a.count) * blockIdx.x / gridDim.x;
+  const int beyond = Offset(a.count) * (blockIdx.x + 1) / gridDim.x;
+  Slice next(a, first + warp);
+  for (int number = first + warp; number < beyond; number += WARPS) {
     const Slice slice = next;
-    next = Slice(a, number + stride);
+    next = Slice(a, number + WARPS);
     const int shift = __clz(slice.height - 1) - 27, team = 1 << shift;
     const int own = lane >> shift, member = lane & (team - 1), count = slice.end - slice.first;
     const bool active = own < slice.height;
@@ -112,6 +115,7 @@ __global__ __launch_bounds__(THREADS, sizeof(T) > 8 ? 2 : 4) void product_loop(c
         for (int i = 0; i < LOADS; ++i) products[padded(32 * i + lane)] = values[i] * entries[i];
         __syncwarp();
         const int last = min(end - done, CHUNK);
+#pragma unroll 4
         for (int at = max(begin - done, 0) + member; at < last; at += team)
           sum += products[padded(at)];
         __syncwarp();
