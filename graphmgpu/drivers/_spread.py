@@ -33,6 +33,8 @@ class Tall:
 
 
 class _Spread:
+    runs_ahead = False
+
     def __init__(self, placement: Placement, report: Callable[[float], None]) -> None:
         self._placement, self.report, self.dtype = placement, report, options().dtype
         self._lazy = WeakSet[Tall]()
@@ -70,8 +72,6 @@ class _Spread:
 
 
 class SpreadVectors(_Spread):
-    runs_ahead = False
-
     def __init__(
         self,
         placement: Placement,

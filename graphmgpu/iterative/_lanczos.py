@@ -46,7 +46,7 @@ class Wanted:
 
     def columns(self, order: int) -> int:
         """The most that exist at a time on each side, with those of a restart."""
-        return self.room(order) + (_KEPT + 3) * self.width(order)
+        return self.room(order) + (_KEPT + 4) * self.width(order)
 
 
 class Found(NamedTuple):
@@ -93,10 +93,13 @@ def lanczos(space: Blocks, wanted: Wanted) -> Found:
     room, bases = wanted.room(order), [list[Block]() for _ in range(1 + is_svd)]
     following, t = maker.random([], order, width), np.zeros((0, 0))
     cycles, norm, checks = 1, 0.0, _Checks(space.product_cost * width * len(bases))
+    ahead: Block | None = None  # A times the following block
     while True:
         bases[0] = space.appended(bases[0], following, room)
-        following, column = maker.extend(bases[-1], space.product(following, adjoint=False))
-        coupling = column
+        if ahead is None:
+            ahead = space.product(following, adjoint=False)
+        following, column = maker.extend(bases[-1], ahead)
+        coupling, ahead = column, None
         if is_svd:
             bases[1] = space.appended(bases[1], following, room)
             following, coupling = maker.extend(bases[0], space.product(following, adjoint=True))
@@ -104,6 +107,8 @@ def lanczos(space: Blocks, wanted: Wanted) -> Found:
         is_full = len(t) == room < order
         if not (checks.is_due_after_step(len(t)) or is_full or following is None):
             continue
+        if space.runs_ahead and following is not None:  # while the host solves the small problem
+            ahead = space.product(following, adjoint=False)
         ritz = _ritz(t, wanted.which)
         norm = max(norm, abs(ritz.values).max())
         last = ritz.weights[-1][-column.shape[1] :, :k]

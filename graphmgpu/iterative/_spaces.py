@@ -52,6 +52,8 @@ class Blocks(Protocol):
     dtype: DType
     #: The flops of a small dense eigenproblem that take as long as the product with one column.
     product_cost: float
+    #: Whether `product` only queues its work.
+    runs_ahead: bool
 
     def random(self, rows: int, columns: int, seed: int) -> Block:
         """Entries from -1 to 1, which do not depend on where the block is kept."""

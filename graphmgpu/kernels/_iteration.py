@@ -43,6 +43,7 @@ class _Task:
 
     def __init__(self, queue: Queue, maps: Sequence[Any], dtype: DType) -> None:
         self.queue, self.maps, self.dtype = queue, maps, dtype
+        self.runs_ahead = queue.backend.asynchronous and not any(map(callable, maps))
         self.report: Callable[[float], None]
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -89,7 +90,7 @@ class _DeviceVectors:
         queue, self._task, self._vectors = task.queue, task, vectors
         self.size, self.dtype, self.report = len(vectors["b"]), task.dtype, task.report
         self.is_preconditioned = len(task.maps) > 1
-        self.runs_ahead = queue.backend.asynchronous and not any(map(callable, task.maps))
+        self.runs_ahead = task.runs_ahead
         self._maps: Mapping[str, Sequence[Any]] = {"A": task.maps[:1], "M": task.maps[1:]}
         wide, columns = np.result_type(self.dtype, float), restart and restart + 1
         self._scalars = queue.empty((SCALARS,), wide)
@@ -202,6 +203,7 @@ class _DeviceBlocks:
         self._task, self.shape, self.dtype, self.report = task, shape, task.dtype, task.report
         entries = max(_entries(task.maps[0]), shape[0]) + 100 * shape[0]  # with its Gram-Schmidt
         self.product_cost = entries * _ENTRY_COST[task.queue.backend.asynchronous]
+        self.runs_ahead = task.runs_ahead
 
     def random(self, rows: int, columns: int, seed: int) -> Tile:
         return self._task.call(partial(_tall_blocks.random, seed, columns, self.dtype, range(rows)))
