@@ -215,6 +215,9 @@ class Lowering:
                 return self._reader(value.block.matrix).panel(
                     value, self._inner[made], rank, relayed
                 )
+            # All hosts wait for a diagonal tile. Asked for by all at once, it might reach the next
+            # on the critical path last.
+            relayed |= value.matrix == made and machine.has_many_hosts and machine.cuda
             return self._reader(value.matrix).block(value, rank, relayed, prefetch=bool(made))
         if isinstance(value, Value):
             return self.tasks.reference(self.key_of(value))

@@ -2,8 +2,9 @@
 
 import heapq
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from itertools import count
+from random import Random
 
 from graphmgpu.program._hardware import Hardware
 from graphmgpu.program._machine import running_bytes, stored_bytes
@@ -13,6 +14,7 @@ from graphmgpu.program._work import Work
 HOST = -1
 
 LAUNCH = 60e-6  # seconds of the host for a kernel or a copy with its events
+_MOMENT = 1e-9  # seconds that only break ties
 _MESSAGE = 50_000_000  # bytes, up to which dask asks a worker for several results at once
 
 
@@ -44,7 +46,7 @@ class Simulation:
             _Worker(machine.lanes, machine.seen_by(rank).budget) for rank in range(machine.workers)
         ]
         self._events: list[tuple[float, int, Callable[..., None], tuple[Hashable, ...]]] = []
-        self._numbers = count()
+        self._numbers, self._random = count(), Random(0)
         self._free_at: dict[tuple[str, int], float] = defaultdict(float)
         self._done: dict[Hashable, float] = {}  # a task can return before its kernels end
         self._dependents: dict[Hashable, list[Hashable]] = defaultdict(list)
@@ -76,9 +78,17 @@ class Simulation:
             if work.ready:
                 self._done[key] = 0
                 self._store(key, work.rank, charged=False)
-        for key, work in sorted(self._graph.items(), key=lambda item: item[1].priority):
-            if not (work.ready or self._missing[key]):
-                self._at(self._now, self._fetch, key)
+        waiting = (key for key, work in self._graph.items() if not work.ready)
+        first = [key for key in waiting if not self._missing[key]]
+        self._assign(self._now, sorted(first, key=lambda key: self._graph[key].priority))
+
+    def _assign(self, time: float, keys: Iterable[Hashable]) -> None:
+        """Tasks reach their workers. Those hear of them in no particular order, so the most urgent
+        is not always the first to ask for a tile that several need.
+        """
+        delays = defaultdict[int, float](lambda: self._random.random() * _MOMENT)
+        for key in keys:
+            self._at(time + delays[self._graph[key].rank], self._fetch, key)
 
     def _at(self, time: float, handle: Callable[..., None], *arguments: Hashable) -> None:
         heapq.heappush(self._events, (time, next(self._numbers), handle, arguments))
@@ -234,8 +244,8 @@ class Simulation:
         self._done[key] = max(self._done[key], self._now if work.passes_on else 0)
         for other in self._dependents[key]:
             self._missing[other] -= 1
-            if not self._missing[other]:
-                self._at(heard + scheduling.hop, self._fetch, other)
+        free = (other for other in self._dependents[key] if not self._missing[other])
+        self._assign(heard + scheduling.hop, free)
         self._at(self._now, self._dispatch, key)
         self._at(heard, _nothing)
 
