@@ -188,8 +188,12 @@ def test_a_tile_of_cholesky_crosses_to_a_host_once_and_few_have_relays(lower):
     fetches = [task.args[0].key[1:] for key, task in tasks.items() if "fetch" in key[0]]
     if lower:  # a whole host reads a row of L, and each tile of the last row is prefetched
         assert len(fetches) < 0.4 * len(readers)
-    else:  # only the tile above a diagonal one, for each host that has a later column
-        assert Counter(fetches) == {(j - 1, j): min(7, 15 - j) for j in range(1, 15)}
+    else:  # only a diagonal tile and the one above it, for each host that has a later column
+        hosts, counts = {j: min(7, 15 - j) for j in range(15)}, Counter(fetches)
+        above = {(j - 1, j): hosts[j] for j in range(1, 15)}
+        of_tiles = {key: count for key, count in counts.items() if len(key) == 2}
+        assert of_tiles == above | {(j, j): 1 for j in hosts}  # which then go round the ring
+        assert len(fetches) == sum(above.values()) + sum(hosts.values())
 
 
 @pytest.mark.parametrize(("workers", "inputs"), [(4, 0), (8, 1)])
