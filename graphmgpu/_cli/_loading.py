@@ -1,0 +1,28 @@
+"""Ctrl-C while the command imports its modules. This one uses the standard library alone."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def _stop(*_: object) -> None:
+    os.write(2, b"Stopped.\n")
+    os._exit(130)
+
+
+@contextmanager
+def stopping_at_once() -> Iterator[None]:
+    """There is nothing to clean up yet, and an import may drop a KeyboardInterrupt or turn it into
+    another error. A process that ignores Ctrl-C, as a worker does, goes on ignoring it.
+    """
+    in_main = threading.current_thread() is threading.main_thread()
+    if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, _stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
