@@ -21,6 +21,7 @@ from graphmgpu.cluster._validation import blaming
 from graphmgpu.cluster._workers import specs_here, summary
 from graphmgpu.runtime.dask._context import current_client, members, prepare
 from graphmgpu.runtime.dask._interrupts import interrupts_kept
+from graphmgpu.runtime.dask._losses import inherited
 from graphmgpu.runtime.dask._nvml import stop_failing_monitor
 from graphmgpu.runtime.dask._progress import stage
 from graphmgpu.runtime.dask._versions import disagreements
@@ -120,7 +121,8 @@ class Cluster:
 
     def close(self) -> None:
         """Stop what was started; a cluster that was joined runs on. Persisted arrays are lost."""
-        self._stack.close()
+        if self.client not in inherited:
+            self._stack.close()
 
     @staticmethod
     def close_all() -> None:
@@ -176,7 +178,7 @@ def _disconnect(client: Client) -> None:
 
 def _warn_of_earlier_workers() -> None:
     """They are not stopped, since arrays or a `Client` that are still in use may depend on them."""
-    started = filter(None, (cluster.client.cluster for cluster in _open))
+    started = filter(None, (each.client.cluster for each in _open if each.client not in inherited))
     if running := [each.scheduler_address for each in started if each.status == Status.running]:
         warnings.warn(
             f"the workers of an earlier gm.Cluster still run, at {' and '.join(running)}, and "

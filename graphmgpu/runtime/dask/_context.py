@@ -1,8 +1,10 @@
 """Where a graph that is built now will run: the current cluster, or this process."""
 
+import os
 import socket
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -11,7 +13,8 @@ from weakref import WeakKeyDictionary, ref
 
 import dask
 from dask.system import CPU_COUNT
-from distributed import Client
+from distributed import Client, utils
+from distributed.client import _current_client
 from distributed.system import MEMORY_LIMIT
 
 from graphmgpu.backends import _notices
@@ -22,7 +25,7 @@ from graphmgpu.runtime.dask import _serialization, _warnings
 from graphmgpu.runtime.dask._checkpoints import Checkpoints
 from graphmgpu.runtime.dask._collector import QuickIntake, collector_paused
 from graphmgpu.runtime.dask._history import ShortHistory
-from graphmgpu.runtime.dask._losses import Losses, last_loss
+from graphmgpu.runtime.dask._losses import Losses, inherited, last_loss
 from graphmgpu.runtime.dask._pauses import ShortPauses
 from graphmgpu.runtime.dask._placement import WORKERS_CHANGED, Leases, Placement, rank_map
 from graphmgpu.runtime.dask._replicas import Replicas
@@ -110,6 +113,27 @@ def current_client() -> Client | None:
             default: Client = Client.current()
             return default
     return None
+
+
+def _leave_parents_clients() -> None:
+    """Their threads do not survive a fork, so a child would wait for them for ever. It must not
+    close them either, as it shares their sockets with its parent.
+    """
+    # This has lost its thread too, and a cluster that the child starts would wait for it.
+    utils._offload_executor = ThreadPoolExecutor(1, "Dask-Offload")
+    if not (clients := [each for each in Client._instances if each.status != "closed"]):
+        return
+    for client in clients:
+        client.status = "closed"
+    inherited.update(clients)
+    _current_client.set(None)
+    scheduler = dask.config.get("scheduler", None)
+    if getattr(scheduler, "__self__", scheduler) in (*clients, "distributed", "dask.distributed"):
+        dask.config.config["scheduler"] = None  # `set` takes a lock that a lost thread may hold
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_parents_clients)
 
 
 def context_of(client: Client | None) -> Context:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 from dask.typing import Key
 from distributed import Client, Scheduler, SchedulerPlugin, futures_of
@@ -21,6 +22,9 @@ from graphmgpu.runtime.dask._settings import FOREIGN_PATIENCE
 
 #: The topic on which a worker gives up on tiles that it cannot get.
 UNDELIVERED = "graphmgpu-undelivered"
+
+#: In a forked child, the clients that its parent had open. They count as closed here.
+inherited: WeakSet[Client] = WeakSet()
 
 _REMEMBERED = 1000
 _SILENT = 10  # seconds without a heartbeat, after which a worker may be on its way out
@@ -177,8 +181,13 @@ def any_closed(clients: Iterable[Client]) -> bool:
     return any(client.status in ("closing", "closed") for client in clients)
 
 
-def require_open(clients: Iterable[Client]) -> None:
+def require_open(clients: Collection[Client]) -> None:
     """Refuse to read results that are kept by these clients, if one of them has closed."""
+    if any(client in inherited for client in clients):
+        raise RuntimeError(
+            "this array was persisted on a cluster of the process that forked this one, and only "
+            "that process can read its tiles; call gm.to_numpy there, and use the result here"
+        )
     if any_closed(clients):
         raise RuntimeError(
             "this array was persisted on a cluster that has closed, and its tiles went with it; "

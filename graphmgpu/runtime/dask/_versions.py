@@ -25,7 +25,8 @@ _PRIVATE_PARTS = {
     "dask.highlevelgraph": "MaterializedLayer().mapping",
     "dask.threaded": "ContextAwareThreadPoolExecutor.submit",
     "distributed": (
-        "Client._graph_to_futures Client().scheduler_comm Nanny().env Nanny.kill Nanny().process "
+        "Client._graph_to_futures Client._instances Client().scheduler_comm "
+        "Nanny().env Nanny.kill Nanny().process "
         "Nanny().worker_kwargs Scheduler.bulk_schedule_unrunnable_after_adding_worker "
         "Scheduler.client_desires_keys Scheduler.client_releases_keys Scheduler.computations "
         "Scheduler.request_remove_replicas Scheduler().stream_comms Scheduler().stream_handlers "
@@ -43,6 +44,7 @@ _PRIVATE_PARTS = {
         "BatchedSend().interval BatchedSend().next_deadline BatchedSend().recent_message_log "
         "BatchedSend().waker"
     ),
+    "distributed.client": "_current_client",
     "distributed.comm": (
         "registry.backends tcp.TCPBackend.get_connector tcp.TCPListener().tcp_server"
     ),
@@ -65,6 +67,7 @@ _PRIVATE_PARTS = {
         "SpansSchedulerExtension().spans_search_by_name "
         "SpansSchedulerExtension().spans_search_by_tag"
     ),
+    "distributed.utils": "_offload_executor get_mp_context",
     "distributed.worker_state_machine": (
         "ExecuteFailureEvent GatherDepFailureEvent GatherDepNetworkFailureEvent "
         "GatherDepSuccessEvent WorkerState._transition_to_memory WorkerState._transitions "
