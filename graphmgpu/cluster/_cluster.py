@@ -20,7 +20,7 @@ from graphmgpu.cluster._tls import security
 from graphmgpu.cluster._validation import blaming
 from graphmgpu.cluster._workers import specs_here, summary
 from graphmgpu.runtime.dask._context import current_client, members, prepare
-from graphmgpu.runtime.dask._interrupts import interrupts_kept
+from graphmgpu.runtime.dask._interrupts import interrupts_held, interrupts_kept
 from graphmgpu.runtime.dask._losses import inherited
 from graphmgpu.runtime.dask._nvml import stop_failing_monitor
 from graphmgpu.runtime.dask._progress import stage
@@ -100,16 +100,15 @@ class Cluster:
             patience = min(_JOINING_SECONDS, settings.worker_timeout)
             with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a running loop
                 thread.submit(asyncio.run, reach(settings, keys, patience)).result()
-            client = Client(settings.scheduler_address, security=keys)
+            client = _client(settings.scheduler_address, stack, security=keys)
         elif settings.ssh:
-            client = Client(_ssh.launch(settings, stack))
+            client = _client(_ssh.launch(settings, stack), stack)
         elif settings.slurm:
-            client = Client(jobs := _slurm.launch(settings, stack))
+            client = _client(jobs := _slurm.launch(settings, stack), stack)
         else:
             specs = specs_here(settings)
-            client = Client(_local.launch(specs, settings, stack))
+            client = _client(_local.launch(specs, settings, stack), stack)
             self._summary = summary(specs)
-        stack.callback(_disconnect, client)
         if specs and specs[0].gpu:
             for failure in filter(None, client.run(context_failure, on_error="ignore").values()):
                 raise ConfigError(failure)
@@ -167,6 +166,13 @@ class Cluster:
         if self.client.status != "running":
             return "closed", ""
         return str(self), self.client.dashboard_link if self._has_dashboard else ""
+
+
+def _client(cluster: Any, stack: ExitStack, **options: Any) -> Client:
+    with interrupts_held():  # nothing could close a client that is half made
+        client = Client(cluster, **options)
+        stack.callback(_disconnect, client)
+    return client
 
 
 def _disconnect(client: Client) -> None:

@@ -26,6 +26,7 @@ from graphmgpu.program._machine import GPU_LANES
 from graphmgpu.runtime.dask._clusters import ready_to_close
 from graphmgpu.runtime.dask._nvml import stop_failing_monitor
 from graphmgpu.runtime.dask._settings import WorkerSettings
+from graphmgpu.runtime.dask._spawning import cpu_environment
 
 #: The topic on which a host says that all its workers have joined.
 HOST_READY = "graphmgpu-host"
@@ -75,6 +76,7 @@ class Host:
         address = self._settings.scheduler_address
         options["memory_limit"] = spec.host_limit
         if spec.gpu is None:
+            options["env"] = cpu_environment()
             return Nanny(address, nthreads=1, plugins=[worker_settings], **options)
         from dask_cuda import CUDAWorker
 

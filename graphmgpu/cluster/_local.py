@@ -12,12 +12,14 @@ from graphmgpu.cluster import _workers
 from graphmgpu.cluster._roster import WorkerSpec
 from graphmgpu.cluster._scheduler import UNSEEN_HTTP, require_port, scheduler_options, started
 from graphmgpu.cluster._scratch import scratch_folder
-from graphmgpu.cluster._settings import Settings
+from graphmgpu.cluster._settings import ConfigError, Settings
 from graphmgpu.cluster._tls import security
 from graphmgpu.cluster._values import LOOPBACK, is_loopback
 from graphmgpu.program._machine import GPU_LANES
 from graphmgpu.runtime.dask._clusters import await_workers, cuda_cluster, patient
+from graphmgpu.runtime.dask._interrupts import interrupts_held
 from graphmgpu.runtime.dask._settings import WorkerSettings
+from graphmgpu.runtime.dask._spawning import cpu_environment
 
 
 def launch(specs: Sequence[WorkerSpec], settings: Settings, stack: ExitStack) -> LocalCluster:
@@ -25,6 +27,12 @@ def launch(specs: Sequence[WorkerSpec], settings: Settings, stack: ExitStack) ->
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         # This is a worker importing the user's script. Going on would hang it, and its parent.
         raise SystemExit('create gm.Cluster under `if __name__ == "__main__":` in your script')
+    if multiprocessing.current_process().daemon:
+        raise ConfigError(
+            "this process is daemonic, as those of a multiprocessing.Pool are, so Python lets it "
+            "start no workers; use concurrent.futures.ProcessPoolExecutor in place of the pool, "
+            "join a running cluster with the key scheduler, or compute with no cluster"
+        )
     host = settings.host or LOOPBACK
     require_port(host, settings.port)
     worker_settings = _workers.settings_of(specs, settings, stack)
@@ -41,6 +49,7 @@ def launch(specs: Sequence[WorkerSpec], settings: Settings, stack: ExitStack) ->
     }
     if specs[0].gpu is None:
         kind, own = LocalCluster, {"threads_per_worker": 1, "plugins": worker_settings[:1]}
+        own["env"] = cpu_environment()
     else:
         kind, own = (
             _on_gpus(specs, worker_settings, settings.scheme),
@@ -48,9 +57,9 @@ def launch(specs: Sequence[WorkerSpec], settings: Settings, stack: ExitStack) ->
         )
         own |= _workers.cuda_options(settings)
         own["CUDA_VISIBLE_DEVICES"] = [*dict.fromkeys(_workers.device_ids(specs))]
-    with _workers.spawning(specs):
+    with interrupts_held(), _workers.spawning(specs):
         cluster = started(patient(kind), **options, **own, **scratch)
-    stack.callback(cluster.close)
+        stack.callback(cluster.close)
     import_arrays()  # every call needs them, and they take as long as the workers
     await_workers(cluster)
     return cluster

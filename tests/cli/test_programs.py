@@ -156,4 +156,4 @@ def test_a_script_without_a_main_guard_is_told_to_add_one(tmp_path):
     (tmp_path / "script.py").write_text("import graphmgpu\ngraphmgpu.Cluster({'backend': 'cpu'})")
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert done.returncode == 1
-    assert 'under `if __name__ == "__main__":`' in done.stderr
+    assert 'under `if __name__ == "__main__":`' in done.stderr.splitlines()[-1]

@@ -13,6 +13,7 @@ from distributed.core import Status
 from distributed.deploy.cluster import Cluster
 
 _DYING_SECONDS = 60
+_ENDED_EARLY = "Nanny failed to start worker process"  # dask's words
 
 
 def patient(kind: type[LocalCluster]) -> type[LocalCluster]:
@@ -39,7 +40,20 @@ def patient(kind: type[LocalCluster]) -> type[LocalCluster]:
         def _update_worker_status(self, op: str, message: Any) -> None:
             Cluster._update_worker_status(self, op, message)
 
+        async def _end_start(self) -> None:
+            """dask would wait for workers that are starting, however long they take."""
+            while self.starting and not self.starting.done():
+                for nanny in [*self._created]:
+                    if nanny.pid and (worker := nanny.process).status == Status.starting:
+                        ready_to_close(nanny)
+                        worker.status = Status.failed  # if it joined now, it would be restarted
+                        await worker.process.kill()
+                await asyncio.wait([self.starting], timeout=0.01)
+            if self.starting:
+                self.starting.exception()  # or asyncio would log it
+
         async def _close(self) -> None:
+            await self._end_start()
             for nanny in self.workers.values():
                 ready_to_close(nanny)
             await super()._close()
@@ -49,7 +63,16 @@ def patient(kind: type[LocalCluster]) -> type[LocalCluster]:
 
 def await_workers(cluster: Any) -> None:
     """For a `patient` cluster. It raises if a worker has failed to start."""
-    cluster.sync(asyncio.wait_for, cluster.starting, None)
+    try:
+        # An interrupt cancels what is awaited, and dask cannot close after a cancelled start.
+        cluster.sync(asyncio.shield, cluster.starting)
+    except RuntimeError as error:
+        if str(error.__cause__) != _ENDED_EARLY:
+            raise
+        raise RuntimeError(
+            "a worker's process ended as it started, and may have printed why; each worker imports "
+            'your script, so most likely gm.Cluster is not under `if __name__ == "__main__":`'
+        ) from None
 
 
 def ready_to_close(nanny: Nanny) -> Nanny:

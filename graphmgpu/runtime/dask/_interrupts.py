@@ -49,3 +49,26 @@ def interrupts_kept() -> Iterator[None]:
     finally:
         if sys.unraisablehook is hook:
             sys.unraisablehook = hook.previous
+
+
+@contextmanager
+def interrupts_held() -> Iterator[None]:
+    """For a brief step that must not be left half done. A first Ctrl-C takes effect when the block
+    ends, and a second one at once.
+    """
+    previous, pressed = signal.getsignal(signal.SIGINT), threading.Event()
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+
+    def hold(*_: object) -> None:
+        signal.signal(signal.SIGINT, previous)
+        pressed.set()
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if pressed.is_set():
+        previous(signal.SIGINT, None)

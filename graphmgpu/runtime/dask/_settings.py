@@ -29,6 +29,7 @@ class WorkerSettings(WorkerPlugin):
 
     def setup(self, worker: Worker) -> None:
         # Ctrl-C reaches the whole process group. It is for the parent to decide what that ends.
+        # The process has ignored it from its start, but the user's script may have set a handler.
         with suppress(ValueError):
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         for module in self.imports:  # now, while the client is still busy with its own

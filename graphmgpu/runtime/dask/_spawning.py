@@ -1,4 +1,4 @@
-"""Gives a GPU worker its device before it imports the user's script.
+"""Makes a worker ignore Ctrl-C, and gives it its GPU, before it imports the user's script.
 
 A new process imports the script first, and only then does dask set the worker's variables. If the
 script touches CUDA, every worker would get the client's first GPU. A script that sets
@@ -10,18 +10,29 @@ script, so the name carries the code. That code can use only the standard librar
 `sys.path` is not yet the parent's.
 """
 
-from collections.abc import MutableMapping
+import signal
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
 from typing import Any
 
 from distributed import nanny
 from distributed.process import AsyncProcess
+from distributed.utils import get_mp_context
 
 from graphmgpu.backends._driver import LIBRARY
 
 #: A nanny whose environment has this variable starts its worker in that way, and restarts it so.
-_MARK = "GRAPHMGPU_GPU_WORKER"
+_MARK = "GRAPHMGPU_WORKER"
 
-_FIRST = f"""
+_FIRST = """
+import signal
+
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+if hasattr(signal, "pthread_sigmask"):
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+"""
+
+_ON_GPU = f"""
 import contextlib, ctypes, os, threading
 
 os.environ.update(variables)
@@ -37,15 +48,39 @@ class _Name(str):
     variables: dict[str, str]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        names = {"code": _FIRST, "variables": self.variables, "name": str(self)}
+        code = _FIRST if self.variables[_MARK] == "cpu" else _FIRST + _ON_GPU
+        names = {"code": code, "variables": self.variables, "name": str(self)}
         return eval, ("exec(code) or name", names)
 
 
+@contextmanager
+def _ctrl_c_blocked() -> Iterator[None]:
+    """A thread that starts in the block inherits this, and so does a process that it spawns, which
+    is then safe while Python itself starts. A fork server would pass it on to the user's processes.
+    """
+    if not hasattr(signal, "pthread_sigmask") or get_mp_context().get_start_method() != "spawn":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _new_process(*, target: Any, name: str, **options: Any) -> AsyncProcess:
-    if _MARK in (variables := target.keywords["env"]):
-        name = _Name(name)
-        name.variables = variables
-    return AsyncProcess(target=target, name=name, **options)
+    if _MARK not in (variables := target.keywords["env"]):
+        return AsyncProcess(target=target, name=name, **options)
+    name = _Name(name)
+    name.variables = variables
+    with _ctrl_c_blocked():
+        return AsyncProcess(target=target, name=name, **options)
+
+
+def cpu_environment() -> dict[str, str]:
+    """For the nanny of a worker that has no GPU."""
+    vars(nanny)["AsyncProcess"] = _new_process
+    return {_MARK: "cpu"}
 
 
 def set_before_imports(environment: MutableMapping[str, str], makes_context: bool) -> None:
