@@ -20,7 +20,8 @@ from graphmgpu.cluster._tls import security
 from graphmgpu.cluster._validation import blaming
 from graphmgpu.cluster._workers import specs_here, summary
 from graphmgpu.runtime.dask._context import current_client, members, prepare
-from graphmgpu.runtime.dask._interrupts import interrupts_kept
+from graphmgpu.runtime.dask._interrupts import interrupts_held, interrupts_kept
+from graphmgpu.runtime.dask._losses import inherited
 from graphmgpu.runtime.dask._nvml import stop_failing_monitor
 from graphmgpu.runtime.dask._progress import stage
 from graphmgpu.runtime.dask._versions import disagreements
@@ -99,16 +100,15 @@ class Cluster:
             patience = min(_JOINING_SECONDS, settings.worker_timeout)
             with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a running loop
                 thread.submit(asyncio.run, reach(settings, keys, patience)).result()
-            client = Client(settings.scheduler_address, security=keys)
+            client = _client(settings.scheduler_address, stack, security=keys)
         elif settings.ssh:
-            client = Client(_ssh.launch(settings, stack))
+            client = _client(_ssh.launch(settings, stack), stack)
         elif settings.slurm:
-            client = Client(jobs := _slurm.launch(settings, stack))
+            client = _client(jobs := _slurm.launch(settings, stack), stack)
         else:
             specs = specs_here(settings)
-            client = Client(_local.launch(specs, settings, stack))
+            client = _client(_local.launch(specs, settings, stack), stack)
             self._summary = summary(specs)
-        stack.callback(_disconnect, client)
         if specs and specs[0].gpu:
             for failure in filter(None, client.run(context_failure, on_error="ignore").values()):
                 raise ConfigError(failure)
@@ -120,7 +120,8 @@ class Cluster:
 
     def close(self) -> None:
         """Stop what was started; a cluster that was joined runs on. Persisted arrays are lost."""
-        self._stack.close()
+        if self.client not in inherited:
+            self._stack.close()
 
     @staticmethod
     def close_all() -> None:
@@ -167,6 +168,13 @@ class Cluster:
         return str(self), self.client.dashboard_link if self._has_dashboard else ""
 
 
+def _client(cluster: Any, stack: ExitStack, **options: Any) -> Client:
+    with interrupts_held():  # nothing could close a client that is half made
+        client = Client(cluster, **options)
+        stack.callback(_disconnect, client)
+    return client
+
+
 def _disconnect(client: Client) -> None:
     """If two clients close in the order in which they were made, dask goes on asking for one."""
     client.close()
@@ -176,7 +184,7 @@ def _disconnect(client: Client) -> None:
 
 def _warn_of_earlier_workers() -> None:
     """They are not stopped, since arrays or a `Client` that are still in use may depend on them."""
-    started = filter(None, (cluster.client.cluster for cluster in _open))
+    started = filter(None, (each.client.cluster for each in _open if each.client not in inherited))
     if running := [each.scheduler_address for each in started if each.status == Status.running]:
         warnings.warn(
             f"the workers of an earlier gm.Cluster still run, at {' and '.join(running)}, and "
