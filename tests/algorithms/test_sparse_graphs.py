@@ -134,6 +134,7 @@ def test_earlier_results_keep_their_values_and_the_analysis_is_shared(where):
 
 def test_workers_let_go_of_a_solver(client):
     gc.collect()
+    client.run(gc.collect)  # what earlier tests have left
     eventually(lambda: in_caches(client, "nbytes") == 0)
     solver = gm.TriangularSolver(banded(1000, 9), lower=True, parts=2)
     assert in_caches(client, "nbytes") > 12 * 9000

@@ -1,6 +1,7 @@
 """Tasks run where the plan put them, whatever dask does to the graph."""
 
 import gc
+import time
 
 import dask
 import dask.array as da
@@ -61,11 +62,14 @@ def names_of_moved(client):
 
 
 def test_a_chunk_is_cut_where_it_lies(client):
-    """dask would take the many tasks that cut a few chunks for roots, and deal them out."""
+    """dask would deal out the many tasks that cut a few chunks, or let idle workers steal them."""
     a = random((64, 64))
     for whole in gm.to_device(a, tile=64), gm.to_device(a, tile=32), da.from_array(a) + 0:
         wait(whole := whole.persist())
+        holder = next(iter(client.who_has(whole).values()))
+        busy = client.map(time.sleep, [0.3] * 4, workers=[*holder], pure=False, priority=1)
         np.testing.assert_array_equal(gm.to_numpy(gm.to_device(whole, tile=8)), a)
+        wait(busy)
         assert whole.name not in names_of_moved(client)
 
 

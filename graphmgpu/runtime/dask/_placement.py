@@ -18,6 +18,7 @@ from dask.utils import funcname
 from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import get_address_host
 from distributed.scheduler import TaskState
+from distributed.stealing import fast_tasks
 
 from graphmgpu.runtime.dask._graphs import Task
 from graphmgpu.runtime.dask._reruns import earlier_pivots
@@ -144,9 +145,7 @@ class Placement(SchedulerPlugin):
             if _restricted(state):
                 continue
             if getattr(state.run_spec, "func", None) is part_of:
-                # A chunk is to be cut where it lies. dask deals out many tasks with few inputs to
-                # any workers, but goes by those inputs under a loose restriction that none meets.
-                state.worker_restrictions, state.loose_restrictions = {"beside its input"}, True
+                _keep_beside_input(state)
             if (place := place_of(state.run_spec)) is None:
                 continue
             fresh.append(state)
@@ -246,6 +245,14 @@ def rank_map(dask_scheduler: Scheduler) -> list[str]:
     placement = dask_scheduler.plugins[Placement.name]
     assert isinstance(placement, Placement)
     return [placement.address_of(rank) for rank in range(len(dask_scheduler.workers))]
+
+
+def _keep_beside_input(state: TaskState) -> None:
+    """dask deals out many tasks with few inputs to any workers, unless they have a restriction.
+    Under a loose one that no worker meets, it goes by their inputs. It never steals a fast task.
+    """
+    state.worker_restrictions, state.loose_restrictions = {"beside its input"}, True
+    fast_tasks.add(state.prefix.name)
 
 
 def _restricted(state: TaskState) -> bool:

@@ -67,6 +67,7 @@ _PRIVATE_PARTS = {
         "SpansSchedulerExtension().spans_search_by_name "
         "SpansSchedulerExtension().spans_search_by_tag"
     ),
+    "distributed.stealing": "fast_tasks",
     "distributed.utils": "_offload_executor get_mp_context",
     "distributed.worker_state_machine": (
         "ExecuteFailureEvent GatherDepFailureEvent GatherDepNetworkFailureEvent "
