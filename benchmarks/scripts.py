@@ -8,13 +8,13 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from benchmarks import timing
+from benchmarks import DETAILS, timing
 
 _WAYS = {"cupy": "CuPy", "alone": "no cluster", "cluster": "`gm.Cluster()`", "two": "two workers"}
 _PHASES = "import", "start", "call", "close", "exit"
@@ -33,14 +33,16 @@ def phases(way: str, job: str, n: int, **variables: str) -> dict[str, float]:
     return found
 
 
-def _rows(job: str, n: int, ways: Sequence[str], repeats: int) -> Iterator[str]:
-    runs = [[phases(way, job, n) for way in ways] for _ in range(repeats)]
-    totals = {}
-    for way, own in zip(ways, zip(*runs, strict=True), strict=True):
-        totals[way] = total = median(sum(run.values()) for run in own)
+def _rows(job: str, n: int, repeats: int) -> tuple[str, list[str]]:
+    """The job's row of totals, and for each way a row of its phases."""
+    runs = [[phases(way, job, n) for way in _WAYS] for _ in range(repeats)]
+    label, totals, details = f"{job}, n = {n}", [], []
+    for way, own in zip(_WAYS.values(), zip(*runs, strict=True), strict=True):
+        totals.append(median(sum(run.values()) for run in own))
         cells = (f"{median(run[k] for run in own):.2f}" if k in own[0] else "" for k in _PHASES)
-        speed = f"{total:.2f} s | {totals['cupy'] / total:.2f}×"  # noqa: RUF001
-        yield f"| {job}, n = {n} | {_WAYS[way]} | {speed} | {' | '.join(cells)} |"
+        details.append(f"| {label} | {way} | {' | '.join(cells)} |")
+    ours = (f"{total:.2f} s; {totals[0] / total:.2f}×" for total in totals[1:])  # noqa: RUF001
+    return f"| {label} | {totals[0]:.2f} s | {' | '.join(ours)} |", details
 
 
 def _cost_of_empty_caches(job: str, n: int) -> float:
@@ -56,10 +58,12 @@ def report(shrink: int, repeats: int) -> Iterator[str]:
     for job in "matmul", "solve":  # these fill the caches of files and of kernels
         for way in "cupy", "alone":
             phases(way, job, 12000 // shrink)
-    rows = [row for job, n in jobs for row in _rows(job, n, [*_WAYS], repeats)]
+    rows = [_rows(job, n, repeats) for job, n in jobs]
     colds = [f"{_cost_of_empty_caches(job, n):.1f} s to {job}" for job, n in jobs[1:3]]
     yield timing.heading(repeats)
-    yield f"| float64 | by | whole script | against CuPy | {' | '.join(_PHASES)} |"
-    yield "|---" * (4 + len(_PHASES)) + "|"
-    yield from rows
+    yield f"| float64 | {' | '.join(_WAYS.values())} |\n" + "|---" * (1 + len(_WAYS)) + "|"
+    yield from (totals for totals, _ in rows)
+    yield DETAILS
+    yield f"\n| seconds | by | {' | '.join(_PHASES)} |\n" + "|---" * (2 + len(_PHASES)) + "|"
+    yield from (row for _, details in rows for row in details)
     yield f"\nEmpty caches add {' and '.join(colds)}, at n = {jobs[1][1]} with no cluster."
