@@ -81,7 +81,8 @@ class MemoryFile:
     def __init__(self, size: int, will_be_filled: bool = True) -> None:
         self.size = size
         self.descriptor = os.memfd_create("graphmgpu")
-        weakref.finalize(self, os.close, self.descriptor)
+        # The thread that gives memory back may still read the file while Python exits.
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
         self.inode = os.fstat(self.descriptor).st_ino
         os.fchmod(self.descriptor, 0o600)
         page = HUGE_PAGE if will_be_filled and size >= _HUGE_FROM_BYTES else 1
