@@ -23,7 +23,7 @@ from cupy._core.core import _get_cccl_include_options
 from cupy.cuda import compiler, nvrtc
 from cupy_backends.cuda import libs
 
-from graphmgpu.backends._cuda import _kernels, _lending
+from graphmgpu.backends._cuda import _kernels, _lending, _panel_lu
 from graphmgpu.backends._cuda._elementwise import _source
 from graphmgpu.backends._cuda._int8 import _kernels as int8
 from graphmgpu.backends._cuda._sparse import _factor, _incomplete, _levels, _product
@@ -70,11 +70,13 @@ def launch_everything():
     for name, dtype in product(("find_exponents", "scale_columns"), FLOATS):
         _kernels._kernel(name, dtype, file="scale_columns")
     for dtype in FLOATS:
+        _panel_lu.compiled(dtype)
         int8.converter("survey", dtype)  # its module has all kernels of the conversion
         for moduli in (7, 14, 20) if dtype.char in "dD" else (7, 12):
             int8.joiner(dtype, moduli)
-    int8.guard("decide")  # its module has all kernels of the guard
-    int8.reducer()
+    for is_complex in False, True:
+        int8.guard("decide", is_complex)  # its module has all kernels of the guard
+        int8.reducer(is_complex)
     _levels._kernel("find_levels")  # its module has all kernels of the analysis
     kinds = get_args(get_type_hints(Launch)["kernel"])
     for kind, values, dtype in product(kinds, FLOATS, FLOATS):
@@ -139,7 +141,7 @@ def main():
     instances = set().union(*asked.values())
     if missing := left_out(instances | {"hopper_products"}):  # which is compiled below
         sys.exit(f"add these kernels to launch_everything: {', '.join(sorted(missing))}")
-    assert int8.hopper_binary().startswith(b"\x7fELF")
+    assert all(int8.hopper_binary(each).startswith(b"\x7fELF") for each in (False, True))
     oldest = "{}{}".format(*oldest_capability(version[0]))
     for architecture in oldest, compiler._get_max_compute_capability():
         start = time.perf_counter()

@@ -84,6 +84,16 @@ class Event(Protocol):
         """The time between two events that have both happened."""
 
 
+class Panels(Protocol):
+    """Factors the narrow panels of one matrix's LU, where they lie. Use it inside `Stream.call`."""
+
+    width: int  # the most columns of a panel
+    pivots: Tile  # counted from 1
+
+    def factor(self, start: int, stop: int) -> None:
+        """Factor these columns from row `start` on, and swap whole rows of the matrix."""
+
+
 class Stream(Protocol):
     """A queue of work. Calls may return before the work is done."""
 
@@ -131,6 +141,9 @@ class Stream(Protocol):
 
     def getrf(self, a: Tile, empty: Allocator) -> Tile:
         """LU of a column-major matrix, in place. Returns its pivots, counted from 1."""
+
+    def panels_of(self, a: Tile, empty: Allocator) -> Panels | None:
+        """None says that the matrix's panels must be copied for `getrf`."""
 
     def column_squares(self, x: Tile) -> Tile:
         """Rows whose sum is the squared norm of each column, to a rounding unit of a double."""

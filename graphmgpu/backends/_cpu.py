@@ -115,6 +115,9 @@ class CpuStream:
         a[...], pivots = factored(lambda x: getrf(x, overwrite_a=True)[:2], a)
         return pivots + 1
 
+    def panels_of(self, a: Tile, empty: Allocator) -> None:
+        return None
+
     def column_squares(self, x: Tile) -> Tile:
         squares = np.square(x.real, dtype=np.float64)
         return squares + np.square(x.imag, dtype=np.float64) if x.dtype.kind == "c" else squares

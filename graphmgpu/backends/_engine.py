@@ -64,6 +64,7 @@ class Room(NamedTuple):
     #: Allocates within the budget. The engine must `keep` an array that queued kernels still use.
     empty: Callable[[tuple[int, ...], DType], Any]
     keep: Callable[[object], None]  # holds something until the task's kernels have run
+    planned: int = 0  # the bytes that serve all of the task's products, if the plan knows them
 
 
 class Engine:

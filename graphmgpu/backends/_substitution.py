@@ -6,6 +6,11 @@ from graphmgpu.backends._base import Tile
 from graphmgpu.program._dtypes import Scalar
 
 
+def middle_of(extent: int, unit: int) -> int:
+    """Where to halve an extent of more than one unit, so that the first half has whole units."""
+    return -(-extent // (2 * unit)) * unit
+
+
 def solve_by_halves(
     gemm: Callable[[Scalar, Tile, Tile, Scalar, Tile], None],
     leaf: Callable[[Tile, Tile], None],
@@ -18,7 +23,7 @@ def solve_by_halves(
     if len(a) <= order:
         leaf(a, x)
         return
-    middle = -(-len(a) // (2 * order)) * order
+    middle = middle_of(len(a), order)
     first, second = slice(middle), slice(middle, None)
     if not lower:
         first, second = second, first

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from math import ceil, isqrt, prod
+from math import ceil, prod
 
 from graphmgpu.program import _emulation, _steps
+from graphmgpu.program._blocking import Extents, best_block, seconds_in
 from graphmgpu.program._dtypes import DType, accumulator_dtype
 from graphmgpu.program._emulation import EMULATED, NO_ROOM, SIDE_UNIT, SLOWER, Speeds
 from graphmgpu.program._hardware import Hardware
@@ -19,8 +20,7 @@ _ROW_SECONDS: dict[type, float] = {Trsm: 0.15e-6, Potrf: 0.5e-6, Getrf: 5e-6}
 _LONG_ROW = 2**15  # bytes; the bus carries a panel of shorter rows far below its rate
 _KERNEL_GAP = 10e-6  # seconds
 _EMULATION_CAVEAT = (
-    "An emulated product needs data that passes the guard, and a workspace that the peak leaves "
-    "out. The devices' rate is their native one."
+    "An emulated product needs data that passes the guard. The devices' rate is their native one."
 )
 _LU_CAVEAT = "The model of LU is rough, and has not been compared with measurements."
 
@@ -105,21 +105,20 @@ class Costs:
             return 0
         native = rates.double if dtype.char in "dD" else rates.single
         speeds = Speeds(native, rates.int8, rates.memory, rates.conversion)
-        converted = _emulation.CONVERTED_BYTES * _emulation.products_per_modulus(dtype)
-        entries, moduli = task.staging.engine_bytes // converted, _emulation.usual_moduli(dtype)
-        side = 1 << isqrt(entries // 8).bit_length()  # the engine halves blocks until they fit
         before, upper = self.emulation[EMULATED], isinstance(step, Gemm) and step.upper
-        weighs = task.arithmetic != "emulated"
-        for count, m, n, k in _products(task, step):
-            way = EMULATED
-            if weighs and not speeds.emulation_pays(m, n, k, dtype, upper):
-                way = SLOWER
-            elif weighs and not speeds.emulation_pays(side, side, side, dtype):
-                way = EMULATED if (m + n) * k <= entries else NO_ROOM
-            self.emulation[way] += int(count * m * n * k * (8 if dtype.kind == "c" else 2))
-            if way == EMULATED:
-                work.kernel_seconds += count * speeds.emulated_seconds(m, n, k, dtype, moduli)
-                self.caveats[_EMULATION_CAVEAT] = None
+        always, room = task.arithmetic == "emulated", task.staging.engine_bytes
+        for count, whole in _products(task, step):
+            (m, n, k, _), way = whole, SLOWER
+            if always or _emulation.may_pay(m, n, k):  # the worker's own rates may differ
+                work.workspace = task.staging.workspace
+            if always or speeds.emulation_pays(m, n, k, dtype, upper):
+                block = best_block(whole, dtype, room, None if always else speeds, upper)
+                way = EMULATED if block else NO_ROOM
+                if block:
+                    work.kernel_seconds += count * seconds_in(block, whole, dtype, speeds, upper)
+                    self.caveats[_EMULATION_CAVEAT] = None
+            flops = count * m * n * k * (8 if dtype.kind == "c" else 2)
+            self.emulation[way] += int(flops / (1 + upper))
         return self.emulation[EMULATED] - before
 
     def of_call(self, work: Work, call: Call, from_host: int) -> None:
@@ -177,22 +176,25 @@ class Costs:
         work.launches += count
 
 
-def _products(task: TileTask, step: Step) -> Iterator[tuple[float, int, int, int]]:
-    """The block products that a step hands to the engine: how many, and their m, n and k."""
+def _products(task: TileTask, step: Step) -> Iterator[tuple[float, Extents]]:
+    """The products that a step hands to the engine, and how many of each."""
     shape, staging, m = task.target.shape, task.staging, len(step.rows)
-    if len(shape) != 2:
+    if len(shape) != 2 or not m:
         return
     if isinstance(step, Gemm) and step.depth:
         operands = step.a, step.b if isinstance(step.b, Block) else step.a
         rows = m if step.a.matrix.on_device else min(m, staging.reach)
         depth = ceil(step.depth / len(step.tiles))
         depth = depth if all(x.matrix.on_device for x in operands) else min(depth, staging.depth)
-        yield m / rows * step.depth / depth, rows, ceil(shape[1] / (1 + step.upper)), depth
+        yield m / rows * step.depth / depth, Extents(rows, shape[1], depth)
     elif isinstance(step, Trsm):
         half = m // 2
         while half >= SIDE_UNIT:
-            yield m // (2 * half), half, shape[1], half
+            yield m // (2 * half), Extents(half, shape[1], half)
             half //= 2
     elif isinstance(step, Getrf):
-        for done in range(panel := staging.lu_panel, min(m - 1, shape[1]), panel):
-            yield 1, m - 1 - done, shape[1] - done, panel
+        width = min(m - 1, shape[1])
+        half = width // 2
+        while half >= SIDE_UNIT:  # on average, half of the columns lie before an update
+            yield width // (2 * half), Extents(m - 1 - width // 2, half, half)
+            half //= 2

@@ -9,6 +9,8 @@ from graphmgpu.program._dtypes import Arithmetic, DType
 SIDE_UNIT, DEPTH_UNIT = 256, 128
 #: No product with a shorter side or inner length is worth converting.
 SHORTEST = 512
+#: Below this, a product is too short on any GPU to repay compiling the kernels and measuring.
+_FEWEST_FLOPS = 2**34
 #: A real product takes about so many bytes of workspace for each entry of its operands.
 CONVERTED_BYTES = 32
 
@@ -27,12 +29,24 @@ def padded(extent: int, unit: int) -> int:
 
 
 def products_per_modulus(dtype: DType) -> int:
-    return 3 if dtype.kind == "c" else 1
+    return 2 if dtype.kind == "c" else 1
 
 
 def usual_moduli(dtype: DType) -> int:
-    """The number of moduli that the guard asks for if the data is normally distributed."""
-    return 14 if dtype.char in "dD" else 7
+    """The number of moduli that the guard asks for if the data is normally distributed. Complex
+    products have smaller moduli, and need more of them for as many bits.
+    """
+    return {"f": 7, "F": 8, "d": 14, "D": 15}[dtype.char]
+
+
+def most_moduli(dtype: DType) -> int:
+    """The most moduli that a GPU uses, and leaves room for."""
+    return {"f": 12, "F": 13, "d": 20, "D": 22}[dtype.char]
+
+
+def may_pay(m: int, n: int, k: int) -> bool:
+    """Whether a product is large enough for emulation to be faster on some GPU."""
+    return min(m, n, k) >= SHORTEST and 2 * m * n * k >= _FEWEST_FLOPS
 
 
 def guard_spacing(k: int) -> int:
@@ -68,16 +82,22 @@ class Speeds(NamedTuple):
     def native_seconds(self, m: int, n: int, k: int, dtype: DType) -> float:
         return (8 if dtype.kind == "c" else 2) * m * n * k / self.native
 
-    def emulated_seconds(self, m: int, n: int, k: int, dtype: DType, moduli: int) -> float:
-        """An operand is read for its norms, for its residues, and in part for the guard."""
-        guard = 1 / guard_spacing(k)
-        guards = 5 if dtype.kind == "c" else 1  # of absolute values, and of each pair of parts
-        planes, reads = moduli * products_per_modulus(dtype) + guards * guard, 2 + guard
-        m, n, k = padded(m, SIDE_UNIT), padded(n, SIDE_UNIT), padded(k, DEPTH_UNIT)
-        moved = (m + n) * k * (reads * dtype.itemsize + planes)
-        moved += 2 * m * n * (dtype.itemsize + planes)
-        converting = _residues(m, n, k, dtype, moduli) / self.conversion if self.conversion else 0
-        multiplying = 2 * m * n * k * planes / self.int8
+    def emulated_seconds(
+        self, m: int, n: int, k: int, dtype: DType, moduli: int, levels: int = 0
+    ) -> float:
+        """An operand is read for its norms, for its residues, and in part for the guard. Each level
+        of Strassen's scheme takes 7/8 of the products, and 7/4 of the residues.
+        """
+        sampled, growth = 1 / guard_spacing(k), (7 / 4) ** levels
+        # A complex guard multiplies the absolute values, and each pair of parts.
+        guards, planes = sampled * (5 if dtype.kind == "c" else 1), products_per_modulus(dtype)
+        m, n = (padded(side, SIDE_UNIT << levels) for side in (m, n))
+        k, stored = padded(k, DEPTH_UNIT << levels), moduli * planes * growth + guards
+        moved = (m + n) * k * ((2 + sampled) * dtype.itemsize + stored)
+        moved += 2 * m * n * (dtype.itemsize + stored)
+        residues = growth * _residues(m, n, k, dtype, moduli)
+        converting = residues / self.conversion if self.conversion else 0
+        multiplying = 2 * m * n * k * (moduli * planes * (7 / 8) ** levels + guards) / self.int8
         return multiplying + moved / self.memory + converting + _LAUNCH_SECONDS
 
     def fitted(self, side: int, dtype: DType, seconds: float) -> "Speeds":
@@ -100,8 +120,7 @@ class Speeds(NamedTuple):
         gain = self.native_seconds(m, n, k, dtype) / emulated
         return min(m, n, k) >= SHORTEST and gain >= _LEAST_GAIN
 
-    def most_moduli(self, m: int, n: int, k: int, dtype: DType, limit: int) -> int:
-        """The most moduli with which emulation, after its guard, is as fast as a native product."""
-        guard = self.emulated_seconds(m, n, k, dtype, 0)
-        each = self.emulated_seconds(m, n, k, dtype, 1) - guard
-        return min(limit, int(self.native_seconds(m, n, k, dtype) / each))
+    def native_worth(self, m: int, n: int, k: int, dtype: DType, levels: int) -> float:
+        """The time of a native product, in units of the time that one more modulus takes."""
+        none, one = (self.emulated_seconds(m, n, k, dtype, count, levels) for count in (0, 1))
+        return self.native_seconds(m, n, k, dtype) / (one - none)

@@ -37,6 +37,7 @@ class Work:
     kernel_seconds: float = 0
     launches: int = 0
     buffers: int = 0  # bytes while it runs, without a result that stays
+    workspace: int = 0  # bytes for emulated products, which tasks that ask for as many share
     upload: int = 0
     bus_share: float = 1  # of the bus's rate, which the upload reaches
     head: int = 0  # the part of the upload that comes before its first kernel
@@ -74,6 +75,7 @@ def peak_bound(
     running = sum(heapq.nlargest(machine.lanes, (work.buffers for work in own.values())))
     if not machine.cuda:
         return running
+    running += sum(heapq.nlargest(machine.lanes, {work.workspace for work in own.values()}))
     stored: dict[Hashable, int] = {}
     lasting = set[Hashable]()
     for key, work in own.items():

@@ -1,6 +1,7 @@
 """Emulated products, entry by entry against exact arithmetic."""
 
 import math
+import sys
 from fractions import Fraction
 from itertools import combinations
 
@@ -12,10 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphmgpu as gm
-from graphmgpu.backends._engine import ProductOperand
-from graphmgpu.backends._int8._engine import _emulated, _Panel
-from graphmgpu.backends._int8._guard import Refusal, moduli_needed, surveyed
-from graphmgpu.backends._int8._residues import MODULI, joined, product_of_moduli, residues_of
+from graphmgpu.backends._cpu import CpuStream
+from graphmgpu.backends._engine import Product, ProductOperand
+from graphmgpu.backends._int8 import _block, _engine, _repair
+from graphmgpu.backends._int8._engine import NumpyBlockProduct
+from graphmgpu.backends._int8._guard import surveyed, verdict_on
+from graphmgpu.backends._int8._repair import ANY_COST, NO_PROOF, cheapest
+from graphmgpu.backends._int8._residues import COMPLEX_MODULI, REAL_MODULI, joined, residues_of
+from graphmgpu.program import _blocking
+from graphmgpu.program._emulation import EMULATED
 
 pytestmark = [pytest.mark.usefixtures("in_this_process"), pytest.mark.only_on_workers()]
 
@@ -26,11 +32,61 @@ def in_this_process(where):
         pytest.skip("is about the engine of this process: its GPU's, or the one in NumPy")
 
 
-def product(a, b, arithmetic="emulated"):
+def force_strassen(monkeypatch, levels):
+    for module in _engine, _blocking:
+        monkeypatch.setattr(module, "MOST_LEVELS", levels)
+    monkeypatch.setattr(_engine, "_SHORTEST_HALF", 0)
+    monkeypatch.setattr(_blocking, "SHORTEST_HALF", 0)
+    if cuda := sys.modules.get("graphmgpu.backends._cuda._int8._engine"):
+        monkeypatch.setattr(cuda, "best_block", _blocking.best_block.__wrapped__)
+
+
+@pytest.fixture(params=[0, 1, 2])
+def strassen(request, where, monkeypatch):
+    product(*random((2, 2, 2)))  # which imports the engine
+    force_strassen(monkeypatch, request.param)
+
+
+@pytest.fixture
+def repaired(monkeypatch):
+    """The rows and the columns that each block has repaired."""
+    lines, repair = [], _block.repair
+
+    def noting(stream, block, verdict, memory):
+        lines.append([np.flatnonzero(x > verdict.moduli) for x in (verdict.rows, verdict.columns)])
+        repair(stream, block, verdict, memory)
+
+    monkeypatch.setattr(_block, "repair", noting)
+    return lines
+
+
+def product(a, b, arithmetic="emulated", **options):
     """The result, and the share of it that was emulated."""
     with dask.config.set({"graphmgpu.arithmetic": arithmetic}), gm.profile() as p:
-        c = gm.to_numpy(gm.matmul(a, b))
+        c = gm.to_numpy(gm.gemm(a, b, **options) if options else gm.matmul(a, b))
     return c, p.devices[0].emulated_flops / p.devices[0].flops
+
+
+def assert_emulated_or_native(a, b, repaired):
+    """Every emulated entry keeps to the bound. Returns the share of those."""
+    repaired.clear()
+    c, share = product(a, b)
+    native = product(a, b, "native")[0]
+    if not share:
+        np.testing.assert_array_equal(c, native)
+        return 0
+    ((rows, columns),) = repaired or [([], [])]
+    assert (share == 1) == (not repaired)
+    kept = np.delete(np.arange(len(c)), rows), np.delete(np.arange(c.shape[1]), columns)
+    assert_within_bound(c[np.ix_(*kept)], a[kept[0]], b[:, kept[1]])
+    # BLAS may sum a few gathered rows in another order than all of them.
+    info, finite = np.finfo(c.dtype), np.isfinite(native)
+    assert (np.isfinite(c) == finite).all()
+    with np.errstate(all="ignore"):
+        sizes = abs(a).astype(np.longdouble) @ abs(b).astype(np.longdouble)
+        allowed = 2 * (len(b) + 2) * (info.eps * sizes + info.smallest_subnormal)
+        assert (abs(c - native) <= allowed)[finite].all()
+    return share
 
 
 def integers(x):
@@ -61,25 +117,28 @@ def assert_within_bound(c, a, b):
             assert abs(error) <= Fraction(*bound[at].as_integer_ratio()), at
 
 
-def test_the_moduli_have_no_common_factors():
-    assert all(math.gcd(*pair) == 1 for pair in combinations(MODULI, 2))
+@pytest.mark.parametrize("moduli", [REAL_MODULI, COMPLEX_MODULI])
+def test_the_moduli_have_no_common_factors(moduli):
+    assert all(math.gcd(*pair) == 1 for pair in combinations(moduli, 2))
 
 
-@given(count=st.integers(1, len(MODULI)), data=st.data())
-def test_joining_finds_the_integer(where, count, data):
-    most = product_of_moduli(count) * 499_999 // 10**6
+@given(moduli=st.sampled_from([REAL_MODULI, COMPLEX_MODULI]), data=st.data())
+def test_joining_finds_the_integer(where, moduli, data):
+    moduli = moduli[: data.draw(st.integers(1, len(moduli)))]
+    most = math.prod(moduli) * 499_999 // 10**6
     drawn = data.draw(st.lists(st.integers(-most, most), min_size=30, max_size=30))
     numbers = [0, 1, -1, most, -most, *drawn, *(x >> 30 << 30 for x in drawn if x > 0)]
     numbers += [x >> max(0, x.bit_length() - 53) << max(0, x.bit_length() - 53) for x in drawn]
-    residues = [np.array([(x + 128) % m - 128 for x in numbers], np.int8) for m in MODULI[:count]]
-    for found, x in zip(joined(residues).tolist(), numbers, strict=True):
+    residues = [np.array([(x + 128) % m - 128 for x in numbers], np.int8) for m in moduli]
+    for found, x in zip(joined(residues, moduli).tolist(), numbers, strict=True):
         assert abs(int(found) - x) <= (0 if float(x) == x else 0.75 * math.ulp(found))
 
 
 @given(bits=st.integers(0, 77), seed=seeds)
 def test_residues_are_exact(where, bits, seed):
     x = np.rint(np.ldexp(np.random.default_rng(seed).uniform(-1, 1, 50), bits))
-    for m, plane in zip(MODULI, residues_of(x, len(MODULI)), strict=True):
+    moduli = REAL_MODULI + COMPLEX_MODULI
+    for m, plane in zip(moduli, residues_of(x, moduli), strict=True):
         assert all((int(whole) - int(rest)) % m == 0 for whole, rest in zip(x, plane, strict=True))
 
 
@@ -125,11 +184,16 @@ KINDS = {
     "at an edge": _at_an_edge,
     "some subnormals": _some_subnormals,
     "all alike": _all_alike,
+    "triangles": lambda a, b, *_: (np.tril(a, len(b) // 4), np.triu(b, -len(b) // 4)),
+    "graded and whole": lambda a, b, *how: (
+        np.rint(a * 1e3),
+        b / _graded(len(b), *how)[:, None],
+    ),
 }
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_entry_is_within_the_bound_or_native(where, kind):
+def test_every_entry_is_within_the_bound_or_native(strassen, repaired, kind):
     shares = []
 
     @given(st.sampled_from(FLOATS), st.sampled_from([60, 1, 2, 7, 300]), seeds)
@@ -138,12 +202,7 @@ def test_every_entry_is_within_the_bound_or_native(where, kind):
         with np.errstate(all="ignore"):
             made = KINDS[kind](a, b, np.random.default_rng(seed), dtype)
             a, b = (x.astype(dtype) for x in made)
-        c, share = product(a, b)
-        shares.append(share)
-        if share:
-            assert_within_bound(c, a, b)
-        else:
-            np.testing.assert_array_equal(c, product(a, b, "native")[0])
+        shares.append(assert_emulated_or_native(a, b, repaired))
 
     check()
     assert any(shares), "the guard refused every example"
@@ -151,20 +210,16 @@ def test_every_entry_is_within_the_bound_or_native(where, kind):
 
 @pytest.mark.parametrize("dtype", FLOATS[2:])
 @pytest.mark.parametrize("factor", [0, 1e-2, 1e-4, 1e-9, 1e-20, 1e-42, 1e-310])
-def test_a_small_part_keeps_its_own_accuracy(where, dtype, factor):
+def test_a_small_part_keeps_its_own_accuracy(where, repaired, dtype, factor):
     a, e, b, f = (random((4, 300), seed=seed) for seed in range(4))
     small, other, in_one_row = a + 1j * factor * e, b + 1j * factor * f, a + 1j * e
     in_one_row[2] = small[2]
     pairs = (small, b), (b, small), (1j * small, b), (small, 1j * other), (in_one_row, other)
     for x, y in pairs:
         x, y = x.astype(dtype), y.T.astype(dtype)
-        c, share = product(x, y)
+        share = assert_emulated_or_native(x, y, repaired)
         assert share == 1 or factor < 1e-4
         assert share == 1 or factor
-        if share:
-            assert_within_bound(c, x, y)
-        else:
-            np.testing.assert_array_equal(c, product(x, y, "native")[0])
     assert product((a + 1j * e).astype(dtype), other.T.astype(dtype))[1] == 1
 
 
@@ -179,7 +234,7 @@ def test_inner_lengths_past_what_32_bits_can_sum(where, dtype):
 
 
 @given(dtype=st.sampled_from(FLOATS), k=st.sampled_from([1, 9, 500]), seed=seeds)
-def test_whole_numbers_stay_exact(where, dtype, k, seed):
+def test_whole_numbers_stay_exact(strassen, dtype, k, seed):
     rng, bits = np.random.default_rng(seed), np.finfo(dtype).nmant + 1
     room = bits - 1 - k.bit_length()
     left = int(rng.integers(1, room))
@@ -194,40 +249,107 @@ def test_whole_numbers_stay_exact(where, dtype, k, seed):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("entry", ["nan", "inf", "-inf", "max", "subnormal"])
-def test_special_values_give_what_native_gives(where, dtype, entry):
+def test_special_values_give_what_native_gives(strassen, repaired, dtype, entry):
     a, b, info = random((6, 20), dtype), random((20, 5), dtype, 1), np.finfo(dtype)
     if entry == "subnormal":
         a[2] *= info.tiny / 8
+    elif entry == "max":
+        a[2, 3], b[3] = info.max, b[3].real
     else:
-        a[2, 3:5] = info.max if entry == "max" else float(entry)
-    c, share = product(a, b)
-    assert share == 0
-    np.testing.assert_array_equal(c, product(a, b, "native")[0])
+        a[2, 3:5] = float(entry)
+    # A row that is in range for a double can still put a single-precision result out of range.
+    only_that_row = info.bits == 64 or entry not in ("max", "subnormal")
+    assert assert_emulated_or_native(a, b, repaired) == pytest.approx(5 / 6 * only_that_row)
+    if a.dtype.kind == "f":
+        c, native = (product(a, b, arithmetic)[0] for arithmetic in ("emulated", "native"))
+        np.testing.assert_array_equal(c[~np.isfinite(native)], native[~np.isfinite(native)])
 
 
-def test_the_product_that_is_wrong_without_a_guard(where):
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_graded_inner_dimension_is_balanced(strassen, dtype):
     grades = np.logspace(-15, 15, 400)
-    a, b = random((8, 400)) * grades, random((400, 8), seed=1) / grades[:, None]
+    a = (random((8, 400), dtype) * grades).astype(dtype)
+    b = (random((400, 8), dtype, 1) / grades[:, None]).astype(dtype)
     c, share = product(a, b)
-    assert share == 0
-    np.testing.assert_allclose(c, a @ b, rtol=1e-9)
+    assert share == 1
+    assert_within_bound(c, a, b)
+
+
+def test_balancing_keeps_an_entry_that_it_would_scale_to_zero(where, repaired):
+    grades = np.logspace(-80, 80, 50)
+    a, b = random((8, 50)) * grades, random((50, 8), seed=1) / grades[:, None] * 1e-10
+    a[3] = np.eye(50)[-1] * 1e-290
+    b[-1] = 1e-5
+    a[:3, -1] = 1e120
+    assert_emulated_or_native(a, b, repaired)
+    np.testing.assert_allclose(product(a, b)[0][3], 1e-295)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("beta", [0, -2])
+def test_only_the_rows_and_columns_that_fail_are_native(strassen, repaired, dtype, beta):
+    a, b, start = random((40, 64), dtype), random((64, 30), dtype, 1), random((40, 30), dtype, 2)
+    a[[5, 39]] *= 1e-10
+    b[:, [0, 7, 8]] *= 1e-10
+    a[:, 1], b[0] = 0, 0
+    a[[5, 39], 0], b[1, [0, 7, 8]] = 1e16, 1e16  # which meet only those zeros
+    c, share = product(a, b, c=start, alpha=0.5, beta=beta)
+    assert [x.tolist() for x in repaired[0]] == [[5, 39], [0, 7, 8]]
+    assert share == pytest.approx(38 / 40 * 27 / 30, abs=1e-4)
+    expected = 0.5 * a.astype(np.clongdouble) @ b + beta * start
+    sizes = abs(a).astype(float) @ abs(b) + abs(beta * start)
+    assert (abs(c - expected) <= 16 * np.finfo(dtype).eps * sizes).all()
+
+
+def test_a_repair_takes_its_lines_in_as_many_turns_as_its_memory_needs():
+    a, b, c = random((9, 50)), random((50, 8), seed=1), random((9, 8), seed=2)
+    rows, columns = np.arange(9) % 2 * NO_PROOF, (np.arange(8) > 4) * NO_PROOF
+    expected = np.where(np.maximum.outer(rows, columns), 2 * a @ b + 3 * c, c)
+    block = Product(2, ProductOperand(a), ProductOperand(b), 3, c)
+    _repair.repair(CpuStream(), block, _repair.Verdict(14, 14, rows, columns), np.empty(3200, "u1"))
+    np.testing.assert_allclose(c, expected, rtol=0, atol=1e-13)
+
+
+def test_more_moduli_are_weighed_against_more_repair():
+    def chosen(needs, worth):
+        rows = np.repeat([*needs], [*needs.values()])
+        return cheapest(rows, np.zeros(100, int), range(14, 21), worth).moduli
+
+    assert chosen({0: 990, 19: 10}, 25) == 14
+    assert chosen({0: 990, 19: 10}, ANY_COST) == 19
+    assert chosen({0: 500, 16: 490, NO_PROOF: 10}, 25) == 16
+    assert chosen({0: 500, NO_PROOF: 500}, 25) == 0
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(5, 9, 3), (300, 530, 270)])
+def test_strassens_scheme_changes_no_bit(where, monkeypatch, dtype, shape):
+    a, b = random(shape[:2], dtype), random(shape[1:], dtype, 1)
+    a *= np.exp2(np.arange(len(a)) % 9)[:, None]
+    results = [product(a, b)[0]]
+    for levels in 0, 1, 2:
+        force_strassen(monkeypatch, levels)
+        results.append(product(a, b)[0])
+        np.testing.assert_array_equal(results[-1], results[0])
 
 
 @pytest.mark.parametrize(
-    ("dtype", "count"), [("float32", 7), ("float64", 14), ("complex64", 7), ("complex128", 14)]
+    ("dtype", "count"), [("float32", 7), ("float64", 14), ("complex64", 8), ("complex128", 15)]
 )
 def test_how_many_moduli_ordinary_data_takes(where, dtype, count):
-    a, b = (surveyed(random((32, 8192), dtype, seed)) for seed in (0, 1))
-    assert moduli_needed(a, b, np.dtype(dtype), normwise=False) <= count
+    def moduli(a, b):
+        return verdict_on(a, b, np.dtype(dtype), False, ANY_COST).moduli
+
+    assert moduli(*(surveyed(random((32, 8192), dtype, seed)) for seed in (0, 1))) == count
     genotypes = surveyed(np.random.default_rng(0).integers(3, size=(32, 8192)).astype(dtype))
-    assert moduli_needed(genotypes, genotypes, np.dtype(dtype), normwise=False) <= 3
+    assert 0 < moduli(genotypes, genotypes) <= 3
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_the_normwise_bound_holds_for_a_kernel_that_the_other_refuses(dtype):
     a = narrow_kernel(150, dtype)
-    panels = [_Panel(ProductOperand(a), x) for x in (a, a.T)]
+    block = Product(1, ProductOperand(a), ProductOperand(a), 0, c := np.empty_like(a))
     with np.errstate(under="ignore"):
-        with pytest.raises(Refusal):
-            _emulated(*panels, normwise=False)
-        assert_normwise(_emulated(*panels, normwise=True), a, a)
+        assert EMULATED not in NumpyBlockProduct(CpuStream(), block, normwise=False).run()
+        assert NumpyBlockProduct(CpuStream(), block, normwise=True).run().keys() == {EMULATED}
+    assert_normwise(c, a, a)

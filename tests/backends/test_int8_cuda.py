@@ -7,10 +7,13 @@ import pytest
 from helpers import FLOATS, assert_normwise, narrow_kernel, random
 
 from graphmgpu.backends._engine import Product, ProductOperand, Room
-from graphmgpu.backends._int8._guard import NO_PROOF
-from graphmgpu.program._emulation import EMULATED
+from graphmgpu.backends._int8 import _repair
+from graphmgpu.program import _blocking
+from graphmgpu.program._emulation import EMULATED, Speeds
 
 pytestmark = pytest.mark.gpu
+
+NO_PROOF = _repair.REASONS[_repair.NO_PROOF]
 
 
 @pytest.fixture
@@ -18,8 +21,28 @@ def cupy():
     return pytest.importorskip("cupy")
 
 
+@pytest.fixture(params=[0, 1, 2])
+def strassen(request, cupy, monkeypatch):
+    from graphmgpu.backends._cuda._int8 import _engine
+
+    def best_block(whole, dtype, room, speeds, upper):
+        return _blocking._fitting(whole, dtype, room)[request.param]
+
+    monkeypatch.setattr(_blocking, "SHORTEST_HALF", 0)
+    monkeypatch.setattr(_engine, "best_block", best_block)
+
+
+@pytest.fixture
+def always_pays(cupy, monkeypatch):
+    from graphmgpu.backends._cuda._int8._engine import CudaInt8Engine
+
+    monkeypatch.setattr(CudaInt8Engine, "_pays", lambda *_: True)
+    monkeypatch.setattr(CudaInt8Engine, "_speeds", lambda *_: Speeds(6e13, 1.4e15, 3e12))
+    monkeypatch.setattr(Speeds, "native_worth", lambda *_: 25)
+
+
 @pytest.fixture(params=["best", "cublas"])
-def run(request, cupy):
+def run(request, cupy, strassen):
     """Calls the engine for c's dtype, and gives its count of flops."""
     from graphmgpu.backends._cuda._backend import CudaBackend
     from graphmgpu.backends._cuda._int8._planes import CublasMultiplier
@@ -41,11 +64,10 @@ def run(request, cupy):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    from graphmgpu.backends._cuda._int8 import _block, _engine, _whole
+    from graphmgpu.backends._cuda._int8 import _whole
 
-    monkeypatch.setattr(_engine, "_LONGEST_SIDE", 384)
-    monkeypatch.setattr(_engine, "_DEEPEST", 200)
-    monkeypatch.setattr(_block, "_BAND", 1)
+    monkeypatch.setattr(_blocking, "_largest", lambda _, n: _blocking.Extents(384, 384, 200, n))
+    monkeypatch.setattr(_blocking, "_BAND", 1)
     monkeypatch.setattr(_whole, "_LONGEST", 128)
 
 
@@ -94,11 +116,7 @@ def test_a_triangle_in_blocks_and_bands(cupy, run, order, normwise):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_normwise_emulates_a_kernel_that_auto_refuses(cupy, run, dtype, monkeypatch):
-    from graphmgpu.backends._cuda._int8._engine import CudaInt8Engine, most_moduli
-
-    monkeypatch.setattr(CudaInt8Engine, "_pays", lambda *_: True)
-    monkeypatch.setattr(CudaInt8Engine, "_most_moduli", lambda *_: most_moduli(x.dtype))
+def test_normwise_emulates_a_kernel_that_auto_refuses(cupy, run, dtype, always_pays):
     x = cupy.asarray(a := narrow_kernel(700, dtype))
     c = cupy.empty_like(x)
     assert run(1, x, x, 0, c, "auto").keys() == {NO_PROOF}
@@ -106,14 +124,32 @@ def test_normwise_emulates_a_kernel_that_auto_refuses(cupy, run, dtype, monkeypa
     assert_normwise(c.get(), a, a)
 
 
-@pytest.mark.usefixtures("small_blocks")
-def test_only_the_block_that_needs_it_is_native(cupy, run):
-    a, b = random((600, 100)), random((100, 600), seed=1)
-    a[599, 0], b[0, 599] = 1e40, 0
-    c = cupy.asarray(np.full((600, 600), np.nan))
-    flops = run(1, cupy.asarray(a), cupy.asarray(b), 0, c)
-    assert 0 < flops[NO_PROOF] < flops[EMULATED]
-    assert (abs(c.get() - a @ b) <= 1e-14 * (abs(a) @ abs(b))).all()
+@pytest.mark.parametrize("orders", ["CCC", "FCF", "CFF"])
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_only_the_lines_that_need_it_are_native(cupy, run, orders, dtype):
+    a, b = random((600, 100), dtype), random((100, 530), dtype, 1)
+    large = 1e40 if dtype == "float64" else 1e15
+    a[:, 1], b[0], start = 0, 0, random((600, 530), dtype, 2)
+    a[[3, 599], 0], b[1, 300], a[260, 50] = large, large, np.nan
+    (x, _), (y, _), (c, around) = map(inside, [cupy] * 3, (a, b, start), orders)
+    flops = run(2, x, y, -1, c)
+    assert flops[EMULATED] / flops.total() == pytest.approx(597 / 600 * 529 / 530)
+    assert flops[_repair.REASONS[_repair.NOT_FINITE]] == pytest.approx(flops.total() / 600)
+    assert_close(c.get(), 2 * a.astype(complex) @ b - start, 1000)
+    c[...] = 7
+    assert (around.get() == 7).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_blocks_of_zeros_are_skipped_in_bands(cupy, run, dtype, monkeypatch):
+    monkeypatch.setattr(_blocking, "_BAND", 1)
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-90, 90, shape).astype(dtype) for shape in ((1100, 1700), (1700, 1030)))
+    a, b = np.triu(np.tril(a, 600), 200), np.tril(b, 100)
+    b[1024:1200] = 0
+    c = cupy.asarray(np.full((1100, 1030), np.nan, dtype))
+    assert set(run(1, cupy.asarray(a), cupy.asarray(b), 0, c)) == {EMULATED}
+    np.testing.assert_array_equal(c.get(), a @ b)
 
 
 def test_a_kept_panel_is_converted_again_for_other_moduli(cupy, run):
@@ -132,17 +168,15 @@ def test_a_kept_panel_is_converted_again_for_other_moduli(cupy, run):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
-def test_a_guard_that_samples_the_inner_dimension(cupy, run, monkeypatch, dtype):
-    from graphmgpu.backends._cuda._int8._engine import CudaInt8Engine
-
-    monkeypatch.setattr(CudaInt8Engine, "_pays", lambda *_: True)
-    monkeypatch.setattr(CudaInt8Engine, "_most_moduli", lambda *_: 20 if dtype == "float64" else 12)
+def test_a_guard_that_samples_the_inner_dimension(cupy, run, always_pays, dtype):
     a, b = random((9, 2200), dtype), random((2200, 7), dtype, 1)
     c = cupy.asarray(np.zeros((9, 7), dtype))
     assert set(run(1, cupy.asarray(a), cupy.asarray(b), 0, c, "auto")) == {EMULATED}
     assert_close(c.get(), a.astype(complex) @ b, 2200)
     a[4, 200], b[200] = 1e17, 0  # which the sample leaves out
-    assert set(run(1, cupy.asarray(a), cupy.asarray(b), 0, c, "auto")) == {NO_PROOF}
+    flops = run(1, cupy.asarray(a), cupy.asarray(b), 0, c, "auto")
+    assert flops[NO_PROOF] == pytest.approx(flops.total() / 9)
+    assert_close(c.get(), a.astype(complex) @ b, 9 * 2200)  # a native row is less accurate
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
@@ -158,6 +192,7 @@ def test_many_tiles_for_each_multiprocessor(cupy, run, dtype):
 @pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
 @pytest.mark.parametrize("m", [5, 200])
 @pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("strassen", [0], indirect=True)
 def test_int8_operands(cupy, run, dtype, m):
     rng = np.random.default_rng(0)
     a, b, start = (rng.integers(-128, 128, s, "int8") for s in ((m, 300), (300, 131), (m, 131)))

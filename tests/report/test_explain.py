@@ -231,7 +231,12 @@ def test_bad_arguments():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "products"), [("float64", 14.25), ("float32", 7.25), ("complex128", 42.25)]
+    ("dtype", "products"),
+    [  # each level of Strassen's scheme that there is room for leaves 7/8
+        ("float64", 14 * 7 / 8 + 1 / 4),
+        ("float32", 7 * (7 / 8) ** 2 + 1 / 4),
+        ("complex128", 2 * 15 * 7 / 8 + 5 / 4),
+    ],
 )
 def test_an_emulated_product_takes_an_int8_product_for_each_modulus_and_the_guard(dtype, products):
     n, hardware = 16384, {"float64": "1 TFLOP/s", "float32": "1 TFLOP/s", "int8": "100 TOP/s"}

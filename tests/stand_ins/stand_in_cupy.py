@@ -321,6 +321,22 @@ def _adapt_backend(backend):
         rates = driver.current().rates
         return rates and Speeds(rates[np.finfo(dtype).dtype.name], rates["int8"], 1e12)
 
+    class Panels:
+        """They are narrow, so that small matrices have several."""
+
+        width, can_factor = 24, staticmethod(lambda a: a.size and a.strides[1] == a.itemsize)
+
+        def __init__(self, a, empty):
+            self._a, self.pivots = a._values, empty((min(a.shape),), np.dtype(np.int32))
+
+        def factor(self, start, stop):
+            rows = self._a[start:]
+            pivots = cpu.getrf(panel := rows[:, start:stop].copy("F"), np.empty)
+            for row, pivot in enumerate(pivots.clip(1, len(rows)) - 1):
+                rows[[row, pivot]] = rows[[pivot, row]]
+            rows[:, start:stop], self.pivots._values[start:stop] = panel, pivots + start
+
+    backend.CudaPanels = Panels
     names = "trsm", "potrf", "getrf", "column_squares", "mirror", "row_order", "move_rows"
     kernels = {name: _on_the_cpu(getattr(cpu, name)) for name in names}
     kernels |= {"gemm": _on_the_cpu(gemm), "copy": copy, "download": download, "evaluate": evaluate}

@@ -26,6 +26,7 @@ from graphmgpu.backends._cuda._int8._engine import CudaInt8Engine, SharedWorkspa
 from graphmgpu.backends._cuda._int8._planes import Multiplier, best_multiplier
 from graphmgpu.backends._cuda._int8._speeds import speeds_of
 from graphmgpu.backends._cuda._int8._whole import CudaWholeEngine
+from graphmgpu.backends._cuda._panel_lu import CudaPanels
 from graphmgpu.backends._engine import Engine, Room
 from graphmgpu.backends._expression import Expression
 from graphmgpu.backends._host import pinnable_empty, region_of
@@ -176,6 +177,9 @@ class CudaStream:
     def getrf(self, a: Tile, empty: Allocator) -> Tile:
         with self._raw:
             return self._solver.getrf(a, empty)
+
+    def panels_of(self, a: Tile, empty: Allocator) -> CudaPanels | None:
+        return CudaPanels(a, empty) if CudaPanels.can_factor(a) else None
 
     def evaluate(
         self, expression: Expression, result: Tile, values: Sequence[Any], empty: Allocator

@@ -63,11 +63,11 @@ class BlasHandle:
             cublas.CUBLAS_GEMM_DEFAULT,
         )
 
-    def int8_gemm(self, a: int, b: int, c: int, m: int, n: int, k: int) -> None:
-        """c = a @ b.T at these addresses, from int8 to int32. All are dense and row-major."""
+    def int8_gemm(self, a: int, b: int, c: int, m: int, n: int, k: int, pitch: int) -> None:
+        """c = a @ b.T at these addresses, from int8 to int32. All are row-major, and c is dense."""
         zero, one = _INTEGER_SCALES.ctypes.data, _INTEGER_SCALES[1:].ctypes.data
         operations = cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N
-        operands, result = (b, _INT8, k, a, _INT8, k), (c, _INT32, n)
+        operands, result = (b, _INT8, pitch, a, _INT8, pitch), (c, _INT32, n)
         how = cublas.CUBLAS_COMPUTE_32I, cublas.CUBLAS_GEMM_DEFAULT
         cublas.gemmEx(self.handle, *operations, n, m, k, one, *operands, zero, *result, *how)
 

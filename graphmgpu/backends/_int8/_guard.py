@@ -1,16 +1,24 @@
-"""The guard, which proves that an emulated block product is accurate enough, or refuses it.
+"""The guard, which finds the moduli that prove each entry of a block product accurate enough.
 
 It sees a product as rows of A and rows of B's transpose, so both operands are treated alike.
 """
 
-from bisect import bisect_left
-from math import sqrt
+from math import prod, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from graphmgpu.backends._base import HostArray
-from graphmgpu.backends._int8._residues import MODULI, product_of_moduli
+from graphmgpu.backends._int8._balance import scaled
+from graphmgpu.backends._int8._repair import (
+    NO_PROOF,
+    NOT_FINITE,
+    OUT_OF_RANGE,
+    Verdict,
+    cheapest,
+    refusal,
+)
+from graphmgpu.backends._int8._residues import Moduli, moduli_for
 from graphmgpu.program._dtypes import DType
 from graphmgpu.program._emulation import usual_moduli
 
@@ -23,18 +31,10 @@ _WIDEST_EXPONENT = 400
 #: The lowest bit of a row of zeros, which any scale leaves whole.
 _NO_BIT = 2**20
 
-NO_PROOF = "the error bound could not be proven"
-NOT_FINITE = "an operand has NaN or infinity"
-OUT_OF_RANGE = "values were too near to overflow or underflow"
 
-
-class Refusal(Exception):
-    """Its text says why a product must run natively."""
-
-
-def room_of(count: int) -> float:
-    """The greatest 2-norm of two rows of integers whose product `count` moduli can hold."""
-    return sqrt(product_of_moduli(count) / 2) / _SAFETY
+def room_of(moduli: Moduli) -> float:
+    """The greatest 2-norm of two rows of integers whose product these moduli can hold."""
+    return sqrt(prod(moduli) / 2) / _SAFETY
 
 
 def tolerance(k: int, dtype: DType) -> float:
@@ -77,52 +77,71 @@ class Sizes(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """What the guard knows of each row of an operand."""
+    """What the guard knows of each row of an operand. An unusable row counts as one of zeros."""
 
+    unusable: HostArray  # 0, or `NOT_FINITE` or `OUT_OF_RANGE`
     exponent: HostArray  # real and imaginary parts are all below 2**exponent
     lowest_bit: HostArray  # and they are all multiples of 2**lowest_bit
+    whole: HostArray  # before any balancing, it held only whole numbers that the dtype holds
     sizes: Sizes  # of the entries' absolute values
     parts: tuple[Sizes, ...]  # of their real and their imaginary parts, if they are complex
 
     @property
     def nbytes(self) -> int:
-        return 2 * self.exponent.nbytes + sum(x.nbytes for x in (self.sizes, *self.parts))
+        return 4 * self.exponent.nbytes + sum(x.nbytes for x in (self.sizes, *self.parts))
 
-    def shift(self, count: int) -> HostArray:
+    def shift(self, moduli: Moduli) -> HostArray:
         """The power of two by which each row is multiplied before it is rounded. It is the largest
-        at which `count` moduli can hold the product of any two rounded rows.
+        at which the moduli can hold the product of any two rounded rows.
         """
         norms = np.where(self.sizes.nonzero, self.sizes.norm2, 1)
-        return np.asarray(np.frexp(self.room(count) / norms)[1] - 1 - self.exponent)
+        return np.asarray(np.frexp(self.room(moduli) / norms)[1] - 1 - self.exponent)
 
-    def room(self, count: int) -> float:
+    def room(self, moduli: Moduli) -> float:
         """The greatest 2-norm that a scaled row may have before it is rounded."""
-        return room_of(count) - self.sizes.rounding * sqrt(self.sizes.magnitudes.shape[1])
+        return room_of(moduli) - self.sizes.rounding * sqrt(self.sizes.magnitudes.shape[1])
 
-    def spacing(self, count: int) -> HostArray:
+    def spacing(self, moduli: Moduli) -> HostArray:
         """Each row is rounded to multiples of this. It is 0 where that changes nothing."""
-        shift = self.shift(count)
+        shift = self.shift(moduli)
         return np.where(self.lowest_bit + shift >= 0, 0, np.ldexp(1.0, -shift - self.exponent))
 
-    def whole(self, precision: int) -> HostArray:
-        """Which rows hold only whole numbers below 2**precision."""
-        return (self.lowest_bit >= 0) & (self.exponent <= precision)
+    def allows(self, moduli: Moduli, dtype: DType) -> bool:
+        """Whole numbers are never rounded. Fewer moduli than usual may pass the bound with rounded
+        rows too, but their errors would be larger than native ones.
+        """
+        exact = self.whole | (len(moduli) < usual_moduli(dtype))
+        return self.room(moduli) > 0 and not self.spacing(moduli)[exact].any()
+
+    @property
+    def peak(self) -> HostArray:
+        """The fewer entries stand out in a row, the larger this is, and the more rounding loses."""
+        return np.asarray(self.sizes.norm2 / np.where(self.sizes.nonzero, self.sizes.norm1, 1))
+
+    @property
+    def norm_exponents(self) -> HostArray:
+        """The 2-norm of each row that is not zero is below 2 to this power, and at least half."""
+        return np.asarray((self.exponent + np.frexp(self.sizes.norm2)[1])[self.sizes.nonzero])
 
 
-def parts_of(x: HostArray) -> HostArray:
-    """A stack in float64: x itself, or its real and its imaginary part."""
-    return np.array([x.real, x.imag] if x.dtype.kind == "c" else [x], np.float64)
+def parts_of(x: HostArray, scales: HostArray | None = None) -> HostArray:
+    """A stack in float64: x itself, or its real and its imaginary part, balanced by the scales."""
+    parts = np.array([x.real, x.imag] if x.dtype.kind == "c" else [x], np.float64)
+    return parts if scales is None else scaled(parts, scales)
 
 
-def surveyed(x: HostArray) -> Survey:
-    parts = parts_of(x)
-    if not np.isfinite(parts).all():
-        raise Refusal(NOT_FINITE)
-    exponent = np.frexp(abs(parts).max(axis=(0, 2)))[1]
-    if (abs(exponent) > _WIDEST_EXPONENT).any():
-        raise Refusal(OUT_OF_RANGE)
+def surveyed(x: HostArray, scales: HostArray | None = None) -> Survey:
+    given = parts_of(x)
+    whole = (given == np.rint(given)) & (abs(given) < 2.0 ** (np.finfo(x.dtype).nmant + 1))
+    parts = given if scales is None else parts_of(x, scales)
+    largest = abs(parts).max(axis=(0, 2))
+    extreme = abs(np.frexp(largest)[1]) > _WIDEST_EXPONENT
+    unusable = np.select([~np.isfinite(largest), extreme], [NOT_FINITE, OUT_OF_RANGE])
+    parts[:, unusable > 0] = largest[unusable > 0] = 0
+    exponent = np.frexp(largest)[1]
     each = tuple(_sizes_of(part[None], exponent) for part in parts if len(parts) > 1)
-    return Survey(exponent, _lowest_bit(parts), _sizes_of(parts, exponent), each)
+    sizes = _sizes_of(parts, exponent)
+    return Survey(unusable, exponent, _lowest_bit(parts), whole.all(axis=(0, 2)), sizes, each)
 
 
 def _sizes_of(parts: HostArray, exponent: HostArray) -> Sizes:
@@ -142,14 +161,14 @@ def _lowest_bit(parts: HostArray) -> HostArray:
     return np.asarray(lowest.min(axis=(0, 2), where=bits != 0, initial=_NO_BIT))
 
 
-def moduli_needed(a: Survey, b: Survey, dtype: DType, normwise: bool) -> int:
-    """The fewest moduli that keep every entry's error within 4 √k u times its yardstick.
+def verdict_on(a: Survey, b: Survey, dtype: DType, normwise: bool, worth: float) -> Verdict:
+    """The cheapest way to keep every emulated entry's error within 4 √k u times its yardstick.
 
     The real and the imaginary part of a complex product are each a sum of two real products, with
-    2 k terms together.
-    Unless the bound is `normwise`, each is held to it with a yardstick of its own.
+    2 k terms together. Unless the bound is `normwise`, each is held to it with a yardstick of its
+    own. An entry that fails counts against its row or its column, whichever has the higher peak.
     """
-    info, k = np.finfo(dtype), a.sizes.magnitudes.shape[1]
+    moduli, k = moduli_for(dtype), a.sizes.magnitudes.shape[1]
     sums = [[(a.sizes, b.sizes)]]
     if a.parts and not normwise:
         sums += [[*zip(a.parts, parts, strict=True)] for parts in (b.parts, b.parts[::-1])]
@@ -157,32 +176,32 @@ def moduli_needed(a: Survey, b: Survey, dtype: DType, normwise: bool) -> int:
         tolerance(len(pairs) * k, dtype) * sum(x.yardstick(y, normwise) for x, y in pairs)
         for pairs in sums
     ]
-
-    def suffices(count: int) -> bool:
-        if a.room(count) <= 0:
-            return False
-        alpha, beta = a.spacing(count), b.spacing(count)
-        if alpha[a.whole(info.nmant + 1)].any() or beta[b.whole(info.nmant + 1)].any():
-            return False
-        # Fewer may pass the bound too, but their errors would be larger than native ones.
-        if count < usual_moduli(dtype) and (alpha.any() or beta.any()):
-            return False
+    counts = range(1, len(moduli) + 1)
+    while counts and not all(x.allows(moduli[: counts.start], dtype) for x in (a, b)):
+        counts = counts[1:]
+    rows, columns = np.zeros_like(a.unusable), np.zeros_like(b.unusable)
+    row_is_blamed = a.peak[:, None] >= b.peak
+    for count in counts:
+        alpha, beta = a.spacing(moduli[:count]), b.spacing(moduli[:count])
         errors = (sum(x.error(y, alpha, beta) for x, y in pairs) for pairs in sums)
-        return all(np.all(error <= most) for error, most in zip(errors, allowed, strict=True))
-
-    counts = range(1, len(MODULI) + 1)
-    if (at := bisect_left(counts, True, key=suffices)) == len(counts):
-        raise Refusal(NO_PROOF)
-    _require_normal_range(a, b, counts[at], dtype)
-    return counts[at]
-
-
-def _require_normal_range(a: Survey, b: Survey, count: int, dtype: DType) -> None:
-    """Each result is a multiple of 2**-(the two shifts), and no larger than the two norms."""
+        failed = (np.array([*errors]) > np.array(allowed)).any(axis=0)
+        if not failed.any():
+            break
+        need = count + 1 if count < len(moduli) else NO_PROOF
+        rows[(failed & row_is_blamed).any(axis=1)] = need
+        columns[(failed & ~row_is_blamed).any(axis=0)] = need
+    verdict = cheapest(np.maximum(rows, a.unusable), np.maximum(columns, b.unusable), counts, worth)
     if not (a.sizes.nonzero.any() and b.sizes.nonzero.any()):
-        return
-    info = np.finfo(dtype)
-    least = -sum(x.shift(count)[x.sizes.nonzero].max() for x in (a, b))
-    most = sum((x.exponent + np.frexp(x.sizes.norm2)[1])[x.sizes.nonzero].max() for x in (a, b))
-    if least < info.minexp or most >= info.maxexp:
-        raise Refusal(OUT_OF_RANGE)
+        return verdict
+    lowest, highest = (sum(end(x.norm_exponents) for x in (a, b)) for end in (min, max))
+    return within_range(verdict, lowest, highest, dtype)
+
+
+def within_range(verdict: Verdict, lowest: int, highest: int, dtype: DType) -> Verdict:
+    """The verdict, unless a result could overflow or be subnormal. The exponents of the 2-norms of
+    a row and a column add up to between `lowest` and `highest`. A result is below the product of
+    the two norms, and is a multiple of at least 2 / P times that, for moduli whose product is P.
+    """
+    info, bits = np.finfo(dtype), prod(moduli_for(dtype)[: verdict.moduli]).bit_length()
+    normal = highest < info.maxexp and lowest - 1 - bits >= info.minexp
+    return verdict if normal or not verdict.moduli else refusal(OUT_OF_RANGE)

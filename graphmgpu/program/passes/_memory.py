@@ -2,6 +2,7 @@
 
 from math import ceil, prod
 
+from graphmgpu.program._blocking import Extents, workspace_for
 from graphmgpu.program._machine import running_bytes, stored_bytes, workspace_bytes
 from graphmgpu.program._matrix import TiledMatrix
 from graphmgpu.program._program import MatrixSteps, Program
@@ -17,7 +18,7 @@ _SMALL_TILE_BYTES = 2**23
 #: A task takes at most so many bytes of an operand that is computed as it is read.
 _PASSING_BYTES = 2**25
 #: A workspace of this size holds the converted operands of a product of the largest tiles.
-_LARGEST_ENGINE_BYTES = 12 * 2**30
+_LARGEST_ENGINE_BYTES = 24 * 2**30
 
 
 def engine_bytes(program: Program, tiling: Tiling, replica_bytes: int = 0) -> int:
@@ -74,7 +75,13 @@ class MemoryBudget:
         #: By rank, the bytes that it may hold of other workers' tiles. Empty if dask decides that.
         self.replica_bytes = [each.replica_bytes(on_device, own, kept) for each in ranks if limited]
         engine = engine_bytes(program, tiling, max(self.replica_bytes, default=0))
-        self.staging = tiling.staging._replace(engine_bytes=engine if machine.cuda else 0)
+        engine, dtype = engine * machine.cuda, result.operand.dtype
+        staging = tiling.staging._replace(engine_bytes=engine)
+        depth = staging.depth if staging.streamed else widest(tiling.inner)
+        if engine and not stack and dtype.char in "fdFD" and rows * columns * depth:
+            workspace = workspace_for(Extents(rows, columns, depth), dtype, engine)
+            staging = staging._replace(workspace=workspace)
+        self.staging = staging
 
     def _keeps_its_factors(self, live: float) -> bool:
         """Tiles of the result that stay in memory anyway cost a task nothing to hold."""

@@ -33,6 +33,7 @@ class Staging(NamedTuple):
     streamed: bool = False  # the tiles were chosen for operands that all come this way
     lu_panel: int = 0  # the columns that LU copies and factors at once
     engine_bytes: int = 0  # the most that a product engine may take for its workspace
+    workspace: int = 0  # what it takes for the program's largest product, and so for all
 
 
 class Tiling(NamedTuple):
@@ -51,7 +52,7 @@ class Tiling(NamedTuple):
 
 def task_bytes(shape: Sequence[int], staging: Staging, itemsize: int) -> int:
     *stack, rows, columns = shape
-    depth, reach, left, right, _, lu_panel, _ = staging
+    depth, reach, left, right, _, lu_panel, *_ = staging
     entries = rows * columns + depth * (left * min(reach, rows) + right * columns)
     if lu_panel:  # a column-major copy, getrf's workspace, the rows being swapped, their numbers
         entries += 2 * panel_pitch(rows) * panel_pitch(lu_panel) + 2 * depth * thin(depth)

@@ -106,7 +106,7 @@ class Queue:
         self.buffers.append(self._allocate(shape, dtype, self._make_way is not None, True))
         return self.buffers[-1]
 
-    def room(self, size: int) -> Room:
+    def room(self, size: int, planned: int = 0) -> Room:
         """For an engine's workspace, which other queues may go on using. The pool holds it to the
         budget, so a task that finds no memory beside it waits, where it would otherwise fail.
         """
@@ -114,7 +114,7 @@ class Queue:
         def empty(shape: tuple[int, ...], dtype: DType) -> Tile:
             return self._allocate(shape, dtype, self._make_way is not None, False)
 
-        return Room(size, empty, self.keep)
+        return Room(size, empty, self.keep, planned)
 
     def keep(self, owner: object) -> None:
         """Hold on to something whose buffers this queue's kernels read."""

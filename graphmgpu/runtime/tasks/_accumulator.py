@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from graphmgpu.backends._base import Tile
+from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._engine import Product, ProductOperand
 from graphmgpu.program._dtypes import DType, Scalar
 from graphmgpu.program._matrix import Block
@@ -27,7 +27,7 @@ class Accumulator:
     def __init__(self, queue: Queue, task: TileTask, dtype: DType) -> None:
         shape, staging = task.target.shape, task.staging
         self.queue, self.staging = queue, staging
-        room = queue.room(staging.engine_bytes)
+        room = queue.room(staging.engine_bytes, staging.workspace)
         self._engine = queue.backend.engine_for(task.arithmetic, dtype, room)
         transposed = task.form.transposed
         self.buffer = queue.empty(shape[::-1], dtype).T if transposed else queue.empty(shape, dtype)
@@ -181,12 +181,12 @@ class Accumulator:
             if len(x[rest]):
                 self._gemm(x[rest], -1, column.cut(0, rest), BlockView.of(x[block]))
 
-    def eliminate(self, panel: Tile, rest: Tile) -> None:
-        """Update the part of the buffer that lies to the right of a panel of its LU."""
+    def eliminate(self, compute: Stream, panel: Tile, rest: Tile) -> None:
+        """Update a part of the buffer that lies to the right of a panel of its LU."""
         size, flops = panel.shape[1], self.queue.emulation
-        with self.queue.computing() as compute:
-            flops.update(self._engine.solve(compute, panel[:size], rest[:size], True, True))
-            a, b = (self._operand(x, BlockView.of(x), None) for x in (panel[size:], rest[:size]))
+        flops.update(self._engine.solve(compute, panel[:size], upper := rest[:size], True, True))
+        if len(panel) > size:
+            a, b = ProductOperand(panel[size:]), ProductOperand(upper)
             flops.update(self._engine.multiply(compute, Product(-1, a, b, 1, rest[size:])))
 
     def factor(self, first_row: int) -> None:

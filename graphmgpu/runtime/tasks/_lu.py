@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from graphmgpu.backends._base import Allocator, HostArray, Stream, Tile
+from graphmgpu.backends._base import Allocator, HostArray, Panels, Stream, Tile
+from graphmgpu.backends._substitution import middle_of
 from graphmgpu.program._dtypes import INDEX, DType
 from graphmgpu.program.tiling._edges import panel_pitch, thin
 from graphmgpu.runtime.dask._reruns import require_same_pivots
@@ -116,9 +117,40 @@ def _factored(
 
 
 def getrf(tile: Accumulator, first: int) -> None:
-    """Factor a block column in panels, each in the column-major copy that LAPACK needs."""
-    queue, step = tile.queue, tile.staging.lu_panel
+    """Factor a block column from row `first` on. Its last row gets the pivots."""
+    queue, block, pivots = tile.queue, tile.buffer[first:-1], tile.buffer[-1]
     queue.hurry()
+    if not (panels := queue.lane.urgent.panels_of(block, queue.empty)):
+        _in_copies(tile, first)
+        return
+    size = min(block.shape)
+    with queue.computing() as compute:
+        _by_halves(tile, compute, panels, block, range(size))
+        if size < block.shape[1]:
+            tile.eliminate(compute, block[:, :size], block[:, size:])
+        compute.copy(pivots[:size], panels.pivots)
+    require_same_pivots(
+        lambda: pivot_rows(queue.read_back(panels.pivots), first, first + len(block))
+    )
+
+
+def _by_halves(
+    tile: Accumulator, compute: Stream, panels: Panels, block: Tile, columns: range
+) -> None:
+    """Recursive LU (Toledo, 1997). Most of its arithmetic is in a few deep products."""
+    start, stop = columns.start, columns.stop
+    if len(columns) <= panels.width:
+        compute.call(panels.factor, start, stop)
+        return
+    middle = start + middle_of(len(columns), panels.width)
+    _by_halves(tile, compute, panels, block, range(start, middle))
+    tile.eliminate(compute, block[start:, start:middle], block[start:, middle:stop])
+    _by_halves(tile, compute, panels, block, range(middle, stop))
+
+
+def _in_copies(tile: Accumulator, first: int) -> None:
+    """Factor a block column in wide panels, each in the column-major copy that LAPACK needs."""
+    queue, step = tile.queue, tile.staging.lu_panel
     block, pivots = tile.buffer[first:-1], tile.buffer[-1]
     (height, width), found = block.shape, []
     pitch_of = panel_pitch if queue.backend.asynchronous else int  # SciPy would copy a padded one
@@ -143,8 +175,8 @@ def getrf(tile: Accumulator, first: int) -> None:
         _swap_rows(tile, moves_of(found[-1], first + left))
         with queue.computing() as compute:
             compute.copy(place, panel)
-        if rest.size:
-            tile.eliminate(place, rest)
+            if rest.size:
+                tile.eliminate(compute, place, rest)
     require_same_pivots(partial(np.concatenate, found))
     queue.fill(pivots, BlockView.of((np.concatenate(found) - (first - 1)).astype(block.dtype)))
 

@@ -2,44 +2,96 @@
 
 from functools import cache
 from importlib.resources import files
+from math import prod
 from typing import Any
 
 import cupy
 import numpy as np
 from cupy.cuda import driver, nvrtc
 
+from graphmgpu.backends._base import HostArray
 from graphmgpu.backends._int8._guard import room_of
-from graphmgpu.backends._int8._residues import BASE, MODULI, digits_of, product_of_moduli
+from graphmgpu.backends._int8._residues import (
+    BASE,
+    Moduli,
+    digits_of,
+    moduli_for,
+    part_factors,
+    root_of_minus_one,
+    weights_of,
+)
+from graphmgpu.backends._int8._strassen import scheme_of
 from graphmgpu.backends._user_cache import cached
+from graphmgpu.program._blocking import MOST_LEVELS
 from graphmgpu.program._dtypes import DType
-from graphmgpu.program._emulation import usual_moduli
+from graphmgpu.program._emulation import most_moduli, usual_moduli
 
 #: Four stages of three blocks, their barriers, and room to align them.
 HOPPER_SHARED_BYTES = 4 * 3 * 128**2 + 64 + 1024
+_MOST_DIGITS = 4
+
+
+def _digit_values(modulus: int, is_complex: bool) -> list[int]:
+    """For each plane of a modulus, four bytes: what the low and the high digit of a real part count
+    for, and those of an imaginary part.
+    """
+    roots = [root := root_of_minus_one(modulus), -root] if is_complex else [0]
+    values = ([x % modulus for x in (1, BASE, r, r * BASE)] for r in roots)
+    return [int.from_bytes(each, "little") for each in values]
+
+
+def _weights(moduli: Moduli, is_complex: bool) -> HostArray:
+    """By the number of moduli, the part of a complex number, the modulus and the digit."""
+    factors = np.array([part_factors(m) if is_complex else [1] for m in moduli], object).T
+    table = np.zeros((len(moduli), len(factors), len(moduli), _MOST_DIGITS))
+    for at, part in np.ndindex(table.shape[:2]):
+        some = moduli[: at + 1]
+        digits = digits_of((factors[part, : at + 1] * weights_of(some) % prod(some)).tolist(), some)
+        table[at, part, : at + 1, : len(digits)] = digits.T
+    return table
+
+
+def _strassen_terms() -> tuple[HostArray, HostArray]:
+    """Of the sums of each operand's parts, and of the sums of products, by the number of levels."""
+
+    def masks(sums: HostArray) -> HostArray:
+        return np.asarray(np.stack([sums != 0, sums < 0], 1) @ (1 << np.arange(sums.shape[1])))
+
+    operands = np.zeros((MOST_LEVELS + 1, 2, 7**MOST_LEVELS, 2), int)
+    results = np.zeros((MOST_LEVELS + 1, 4**MOST_LEVELS, 2), int)
+    for levels in range(MOST_LEVELS + 1):
+        left, right, result = (table.reshape(len(table), -1) for table in scheme_of(levels))
+        operands[levels, :, : len(left)] = masks(left), masks(right)
+        results[levels, : 4**levels] = masks(result.T)
+    return operands, results
 
 
 @cache
-def _tables() -> str:
-    most = len(MODULI)
-    products, weights = np.zeros((most, 4)), np.zeros((most, most, 4))
-    for at in range(most):
-        product, weight = digits_of(at + 1)
-        products[at, : len(product)], weights[at, : at + 1, : len(product)] = product, weight.T
-    wholes = np.array([float(product_of_moduli(at + 1)) for at in range(most)])
-    tables = {
-        "unsigned MODULI": MODULI,
-        "double INVERSES": [1 / m for m in MODULI],
-        "unsigned BASE_RESIDUES": [BASE % m for m in MODULI],
-        "unsigned BIASES": [2**30 // m * m for m in MODULI],
-        "unsigned RECIPROCALS": [-(-(2**39) // m) for m in MODULI],  # exact below 2**31
-        "double ROOMS": [room_of(at + 1) for at in range(most)],
-        "double PRODUCTS": wholes,
-        "double INVERSE_PRODUCTS": 1 / wholes,
-        "double PRODUCT_DIGITS": products,
-        "double WEIGHTS": weights,
+def _tables(is_complex: bool) -> str:
+    single, double = map(np.dtype, "FD" if is_complex else "fd")
+    moduli, (operand_terms, result_terms) = moduli_for(double), _strassen_terms()
+    firsts = [moduli[: at + 1] for at in range(len(moduli))]
+    products = [digits_of([prod(some)], some)[:, 0] for some in firsts]
+    tables: dict[str, Any] = {
+        "unsigned MODULI": moduli,
+        "double INVERSES": [1 / m for m in moduli],
+        "unsigned DIGIT_VALUES": [_digit_values(m, is_complex) for m in moduli],
+        "unsigned BIASES": [2**30 // m * m for m in moduli],
+        "unsigned RECIPROCALS": [-(-(2 ** _shift(m) << 32) // m) for m in moduli],
+        "unsigned SHIFTS": [*map(_shift, moduli)],
+        "unsigned SHORT_RECIPROCALS": [-(-(2**32) // m) for m in moduli],  # exact below 2**24
+        "double ROOMS": [*map(room_of, firsts)],
+        "double INVERSE_PRODUCTS": [1 / float(prod(some)) for some in firsts],
+        "double PRODUCT_DIGITS": [np.pad(x, (0, _MOST_DIGITS - len(x))) for x in products],
+        "double WEIGHTS": _weights(moduli, is_complex),
+        "unsigned long long OPERAND_TERMS": operand_terms,
+        "unsigned long long RESULT_TERMS": result_terms,
     }
-    single, double = (usual_moduli(np.dtype(code)) for code in "fd")
-    lines = [f"constexpr int MOST = {most}, USUAL_SINGLE = {single}, USUAL_DOUBLE = {double};"]
+    lines = [
+        f"constexpr int PARTS = {1 + is_complex}, MOST = {len(moduli)};",
+        f"constexpr int USUAL_SINGLE = {usual_moduli(single)};",
+        f"constexpr int USUAL_DOUBLE = {usual_moduli(double)};",
+    ]
     for name, table in tables.items():
         shape = "".join(f"[{extent}]" for extent in np.shape(table))
         values = ", ".join(map(str, np.ravel(table).tolist()))
@@ -47,45 +99,56 @@ def _tables() -> str:
     return "\n".join([*lines, ""])
 
 
-def source(file: str) -> str:
+def _shift(modulus: int) -> int:
+    """A reciprocal with 32 and so many more bits gives exact quotients of numbers below 2**31."""
+    return (modulus - 1).bit_length() - 1
+
+
+def source(file: str, is_complex: bool) -> str:
     texts = (files(__package__).joinpath(name).read_text("utf-8") for name in ("common.cuh", file))
-    return _tables() + "".join(texts)
+    return _tables(is_complex) + "".join(texts)
 
 
 @cache
-def _module(file: str, *instances: str) -> Any:
-    return cupy.RawModule(code=source(file), options=("--std=c++17",), name_expressions=instances)
+def _module(file: str, is_complex: bool, *instances: str) -> Any:
+    code = source(file, is_complex)
+    return cupy.RawModule(code=code, options=("--std=c++17",), name_expressions=instances)
 
 
-def _types(dtype: DType) -> str:
-    return f"{'double' if dtype.char in 'dD' else 'float'}, {2 if dtype.kind == 'c' else 1}"
+def _real(dtype: DType) -> str:
+    return "double" if dtype.char in "dD" else "float"
 
 
 @cache
 def converter(name: str, dtype: DType) -> Any:
-    instances = (f"{each}<{_types(dtype)}>" for each in ("survey", "magnitudes", "residues"))
-    return _module("convert.cu", *instances).get_function(f"{name}<{_types(dtype)}>")
+    instances = (f"{each}<{_real(dtype)}>" for each in ("survey", "magnitudes", "residues"))
+    module = _module("convert.cu", dtype.kind == "c", *instances)
+    return module.get_function(f"{name}<{_real(dtype)}>")
 
 
 @cache
-def guard(name: str) -> Any:
-    return _module("guard.cu", "prove<1>", "prove<2>", "decide").get_function(name)
+def guard(name: str, is_complex: bool) -> Any:
+    instances = "decide", "prove<false>", *["prove<true>"] * is_complex
+    return _module("guard.cu", is_complex, *instances).get_function(name)
 
 
 @cache
-def reducer() -> Any:
-    return _module("reduce.cu", "reduce").get_function("reduce")
+def reducer(is_complex: bool) -> Any:
+    return _module("reduce.cu", is_complex, "reduce").get_function("reduce")
 
 
 @cache
 def joiner(dtype: DType, count: int) -> Any:
-    instance = f"join<{_types(dtype)}, {max(2, len(digits_of(count).product))}>"
-    return _module("join.cu", instance).get_function(instance)
+    moduli = moduli_for(dtype)[: most_moduli(dtype)]
+    digits = max(2, len(digits_of([0], moduli[:count])))
+    limit = sum(prod(moduli[: at + 1]) < BASE**digits for at in range(len(moduli)))
+    instance = f"join<{_real(dtype)}, {digits}, {limit}>"
+    return _module("join.cu", dtype.kind == "c", instance).get_function(instance)
 
 
-def hopper_binary() -> bytes:
+def hopper_binary(is_complex: bool) -> bytes:
     """`cupy.RawModule` cannot compile for the instructions that only one architecture has."""
-    program = nvrtc.createProgram(source("hopper.cu"), "hopper.cu", (), ())
+    program = nvrtc.createProgram(source("hopper.cu", is_complex), "hopper.cu", (), ())
     try:
         nvrtc.compileProgram(program, ("--std=c++17", "-arch=sm_90a", "-w"))
         return bytes(nvrtc.getCUBIN(program))
@@ -94,9 +157,10 @@ def hopper_binary() -> bytes:
 
 
 @cupy.memoize(for_each_device=True)  # type: ignore[untyped-decorator]
-def hopper_products() -> Any:
+def hopper_products(is_complex: bool) -> Any:
     module = cupy.cuda.Module()
-    module.load(cached("kernel", (source("hopper.cu"), nvrtc.getVersion()), hopper_binary))
+    key = source("hopper.cu", is_complex), nvrtc.getVersion()
+    module.load(cached("kernel", key, lambda: hopper_binary(is_complex)))
     kernel = module.get_function("hopper_products")
     attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     driver.funcSetAttribute(kernel.ptr, attribute, HOPPER_SHARED_BYTES)

@@ -11,12 +11,12 @@ from cupy_backends.cuda.libs import cublas
 
 from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._cuda import _memory
-from graphmgpu.backends._cuda._int8._block import workspace_needed
 from graphmgpu.backends._cuda._int8._kernels import source
 from graphmgpu.backends._cuda._int8._planes import Multiplier, Planes
 from graphmgpu.backends._cuda._peer import uuid
 from graphmgpu.backends._engine import Product, ProductOperand, Room
 from graphmgpu.backends._user_cache import cached
+from graphmgpu.program._blocking import Extents
 from graphmgpu.program._dtypes import DType
 from graphmgpu.program._emulation import EMULATED, Speeds
 
@@ -47,7 +47,7 @@ def speeds_of(stream: Any, dtype: DType, room: Room) -> Speeds | None:
 
 def _from_cache(room: Room, stream: Any, real: DType) -> Speeds:
     versions = cupy.cuda.runtime.driverGetVersion(), cublas.getVersion(stream.blas.handle)
-    kernels = [source(f"{name}.cu") for name in ("convert", "hopper", "join")]
+    kernels = [source(f"{name}.cu", False) for name in ("convert", "hopper", "join")]
     key = uuid(), real.name, versions, kernels, Speeds._fields
 
     def measured() -> bytes:
@@ -103,9 +103,9 @@ def _with_block(speeds: Speeds, room: Room, stream: Any, real: DType) -> Speeds:
     """
     for side in _BLOCK_SIDES:
         operands = 3 * side**2 * real.itemsize
-        workspace = workspace_needed(side, side, side, real, stream.multiplier)
+        workspace = Extents(side, side, side).workspace(real)
         if operands + workspace <= room.size:
-            seconds = _block_seconds(room._replace(size=workspace), stream, side, real)
+            seconds = _block_seconds(room._replace(size=workspace, planned=0), stream, side, real)
             for size in operands // 3, workspace:
                 _memory.free_blocks_of(size)
             if seconds:

@@ -67,5 +67,5 @@ class CudaWholeEngine(Engine):
             if flat.size != x.size:
                 flat.fill(0)
             cupy.copyto(flat.reshape(-1, k)[: len(x), : x.shape[1]], x)
-        stream.blas.int8_gemm(left.data.ptr, right.data.ptr, sums.data.ptr, m, n, k)
+        stream.blas.int8_gemm(left.data.ptr, right.data.ptr, sums.data.ptr, m, n, k, k)
         stream.combine(c, beta, sums[: len(c), : c.shape[1]])

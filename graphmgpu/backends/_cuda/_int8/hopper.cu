@@ -8,7 +8,7 @@
 // A cluster makes only `rounds` tiles, so that a more urgent stream need not wait long for its turn.
 
 constexpr int STAGES = 4, BLOCK_BYTES = BLOCK * BLOCK, STAGE_BYTES = 3 * BLOCK_BYTES;
-constexpr int TILE = 2 * BLOCK, MULTIPLYING_WARPS = 8;
+constexpr int MULTIPLYING_WARPS = 8;
 constexpr int GROUP = 8;  // rows of tiles that are made side by side, to share the L2 cache
 
 // Waits for the phase of a barrier that has this parity to end.
@@ -71,11 +71,23 @@ __device__ inline void store(const int (&sums)[128], Byte* to, Long pitch, Rule 
   }
 }
 
+// Which tile of which plane a cluster makes.
+struct Item {
+  int plane, i, j;
+  __device__ Item(int number, int down, int across) : plane(number / (down * across)) {
+    const int tile = number % (down * across), group = tile / (GROUP * across) * GROUP;
+    const int height = min(GROUP, down - group);
+    i = group + (tile - group * across) % height, j = (tile - group * across) / height;
+  }
+};
+
 // The product has `down` by `across` tiles in each plane, and an inner length of `blocks` blocks.
+// It skips the blocks that are not `occupied` in both operands, if that is known.
 // A modulus has `kinds` planes. With none, the planes are the guard's products of magnitudes.
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(32 * MULTIPLYING_WARPS + 32, 1)
-hopper_products(const Byte* a, Long a_plane, const Byte* b, Long b_plane, Byte* c, int down, int across,
-                int blocks, int planes, int kinds, int clusters_at_once, int rounds) {
+hopper_products(const Byte* a, Long a_plane, const Byte* a_occupied, const Byte* b, Long b_plane,
+                const Byte* b_occupied, Byte* c, int down, int across, int blocks, int planes, int kinds,
+                int clusters_at_once, int rounds) {
   extern __shared__ Byte shared[];
   const unsigned ring = (__cvta_generic_to_shared(shared) + 1023) & ~1023u;
   const unsigned filled = ring + STAGES * STAGE_BYTES, emptied = filled + 8 * STAGES;
@@ -88,19 +100,35 @@ hopper_products(const Byte* a, Long a_plane, const Byte* b, Long b_plane, Byte* 
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
-  synchronize_cluster();
 
   const int first = cluster / clusters_at_once * clusters_at_once * rounds + cluster % clusters_at_once;
   const int end = min(planes * down * across, first + rounds * clusters_at_once);
+  // Each lane has the bytes of four blocks. They are fetched one item ahead.
+  const auto occupied = [&](int number) -> uint2 {
+    if (!a_occupied || number >= end) return {~0u, ~0u};
+    const Item item(number, down, across);
+    return {((const unsigned*)(a_occupied + item.i * BLOCK))[lane], ((const unsigned*)(b_occupied + item.j * BLOCK))[lane]};
+  };
+  uint2 upcoming = occupied(first);
+  synchronize_cluster();
+
   unsigned turn = 0;  // counts the stages that have been used
-  for (int item = first; item < end; item += clusters_at_once) {
-    const int plane = item / (down * across), tile = item % (down * across);
-    const int group = tile / (GROUP * across) * GROUP, height = min(GROUP, down - group);
-    const Long i = group + (tile - group * across) % height, j = (tile - group * across) / height;
+  for (int number = first; number < end; number += clusters_at_once) {
+    const Item item(number, down, across);
+    const Long plane = item.plane, i = item.i, j = item.j;
+    // Bit l of word w stands for block 4 l + w. Block 0 always counts, so that the sums get a value.
+    unsigned taken[4];
+    int length = 0;
+#pragma unroll
+    for (int w = 0; w < 4; ++w) {
+      taken[w] = __ballot_sync(~0u, (upcoming.x & upcoming.y) >> 8 * w & 1 && 4 * lane + w < blocks) | !w;
+      length += __popc(taken[w]);
+    }
+    upcoming = occupied(number + clusters_at_once);
 
     if (warp < MULTIPLYING_WARPS) {
       int sums[128];
-      for (int block = 0; block < blocks; ++block, ++turn) {
+      for (int block = 0; block < length; ++block, ++turn) {
         const unsigned stage = ring + turn % STAGES * STAGE_BYTES;
         await(filled + turn % STAGES * 8, turn / STAGES % 2);
         asm volatile("wgmma.fence.sync.aligned;" : ALL_SUMS :: "memory");
@@ -112,14 +140,16 @@ hopper_products(const Byte* a, Long a_plane, const Byte* b, Long b_plane, Byte* 
       }
       asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL_SUMS :: "memory");
       release(emptied + (turn - 1) % STAGES * 8, lane);
-      const Long pitch = Long(across) * TILE, row = (Long(plane) * down + i) * TILE + half * BLOCK + 16 * warp + lane / 4;
+      const Long pitch = Long(across) * TILE, row = (plane * down + i) * TILE + half * BLOCK + 16 * warp + lane / 4;
       Byte* to = c + row * pitch + j * TILE + lane % 4 * 16;
       if (kinds) store(sums, to, pitch, Modulo(plane / kinds));
       else store(sums, to, pitch, Floored{});
     } else if (lane == 0) {
       const Byte* from_a = a + plane * a_plane + (2 * i + half) * blocks * BLOCK_BYTES;
       const Byte* from_b = b + plane * b_plane + (2 * j + half) * blocks * BLOCK_BYTES;
-      for (int block = 0; block < blocks; ++block, ++turn, from_a += BLOCK_BYTES, from_b += BLOCK_BYTES) {
+      for (int block = 0; block < blocks; ++block, from_a += BLOCK_BYTES, from_b += BLOCK_BYTES) {
+        const unsigned word = block & 2 ? (block & 1 ? taken[3] : taken[2]) : block & 1 ? taken[1] : taken[0];
+        if (!(word >> block / 4 & 1)) continue;
         const unsigned stage = ring + turn % STAGES * STAGE_BYTES, barrier = filled + turn % STAGES * 8;
         await(emptied + turn % STAGES * 8, (turn / STAGES + 1) % 2);
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(STAGE_BYTES) : "memory");
@@ -129,6 +159,7 @@ hopper_products(const Byte* a, Long a_plane, const Byte* b, Long b_plane, Byte* 
                      " [%0], [%1], %2, [%3], %4;"
                      :: "r"(stage + (1 + half) * BLOCK_BYTES), "l"(from_b), "r"(BLOCK_BYTES), "r"(barrier),
                         "h"((unsigned short)3) : "memory");
+        ++turn;
       }
     }
   }

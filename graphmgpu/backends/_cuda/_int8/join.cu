@@ -14,17 +14,34 @@ __device__ double value_of(const double (&digits)[DIGITS]) {
 
 __device__ inline double nearest(double x, double factor) { return fma(x, factor, ROUNDER) - ROUNDER; }
 
-// The four integers whose residues are in one word of each plane. Those of a complex product come
-// from three real ones: of the real parts, of the imaginary parts, and of the sums of both.
-template <int PARTS, int DIGITS>
-__device__ void integers(const unsigned* words, Long plane, int count, int part, double (&found)[4]) {
-  constexpr int KINDS = 2 * PARTS - 1, LIMIT = 5 * DIGITS;
-  unsigned loaded[LIMIT][KINDS];
+// The four integers that one word of each plane stands for. Their residues are a sum of Strassen's
+// products. Those of a complex number's real part are the sum of its two planes, and those of its
+// imaginary part the difference, each but for a factor that the weights include.
+template <int DIGITS, int LIMIT>
+__device__ void integers(const unsigned* words, Long plane, int products, Terms term, int count, int part,
+                         double (&found)[4]) {
+  // A word holds two sums. Each starts from a multiple of its modulus, and so stays positive.
+  const bool is_sum = PARTS == 2 || products > 1;
+  unsigned sums[LIMIT][2];
 #pragma unroll
-  for (int m = 0; m < LIMIT; ++m)
+  for (int m = 0; m < LIMIT; ++m) sums[m][0] = sums[m][1] = is_sum ? 16 * MODULI[m] * 0x10001 : 0;
+#pragma unroll 1
+  for (; term.remaining; term.advance()) {
+    unsigned loaded[LIMIT][PARTS];
+    const unsigned* from = words + term.index() * PARTS * plane;
 #pragma unroll
-    for (int kind = 0; kind < KINDS; ++kind)
-      loaded[m][kind] = m < count ? words[(m * KINDS + kind) * plane] : 0;
+    for (int m = 0; m < LIMIT; ++m, from += products * PARTS * plane)
+#pragma unroll
+      for (int root = 0; root < PARTS; ++root) loaded[m][root] = m < count ? from[root * plane] : 0;
+#pragma unroll
+    for (int m = 0; m < LIMIT; ++m)
+#pragma unroll
+      for (int root = 0; root < PARTS; ++root) {
+        const int sign = root && part ? -term.sign() : term.sign();
+        sums[m][0] += sign * __byte_perm(loaded[m][root], 0, 0x4140);
+        sums[m][1] += sign * __byte_perm(loaded[m][root], 0, 0x4342);
+      }
+  }
 
   double digits[4][DIGITS] = {};
 #pragma unroll
@@ -32,16 +49,11 @@ __device__ void integers(const unsigned* words, Long plane, int count, int part,
     if (m >= count) break;
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
-      int residue = loaded[m][0] >> 8 * e & 255;
-      if constexpr (PARTS == 2) {
-        const int second = loaded[m][1] >> 8 * e & 255, third = loaded[m][2] >> 8 * e & 255;
-        residue = part ? third - residue - second : residue - second;
-        residue += residue < 0 ? MODULI[m] : 0;
-        residue += residue < 0 ? MODULI[m] : 0;
-      }
+      unsigned residue = e % 2 ? sums[m][e / 2] >> 16 : sums[m][e / 2] & 0xffff;
+      if (is_sum) residue -= __umulhi(residue, SHORT_RECIPROCALS[m]) * MODULI[m];
       const double wide = __hiloint2double(0x43300000, residue) - 0x1p52;
 #pragma unroll
-      for (int d = 0; d < DIGITS; ++d) digits[e][d] = fma(wide, WEIGHTS[count - 1][m][d], digits[e][d]);
+      for (int d = 0; d < DIGITS; ++d) digits[e][d] = fma(wide, WEIGHTS[count - 1][part][m][d], digits[e][d]);
     }
   }
 #pragma unroll
@@ -59,31 +71,38 @@ __device__ void integers(const unsigned* words, Long plane, int count, int part,
   }
 }
 
-// Each digit serves for five moduli.
-template <typename Real, int PARTS, int DIGITS>
-__global__ void __launch_bounds__(THREADS)
-join(const unsigned* planes, Long plane_bytes, Long pitch, Long count, Byte* a_memory, Long a_rows,
-     Byte* b_memory, Long b_rows, Long top, Long left, Number<Real, PARTS>* c, Long c_pitch, Long width,
-     double alpha, double alpha_imaginary, double beta, double beta_imaginary) {
+// So many digits serve for up to LIMIT moduli. The grid's first axis has the parts of the product in
+// Strassen's scheme, its second their columns and its third their rows. Rows and columns whose
+// `needs` are above the `count` of moduli stay as they are.
+template <typename Real, int DIGITS, int LIMIT>
+__global__ void __launch_bounds__(THREADS, PARTS == 1 && DIGITS < 4 ? 3 : 2)
+join(const unsigned* planes, Long plane_bytes, Long pitch, Long levels, Long products, Long count,
+     Byte* a_memory, Long a_rows, Byte* b_memory, Long b_rows, const Byte* needs, Long top, Long left,
+     Number<Real>* c, Long c_pitch, Long height, Long width, double alpha, double alpha_imaginary,
+     double beta, double beta_imaginary) {
   __shared__ double by_column[PARTS][SPAN];
   const Survey a{a_memory, a_rows}, b{b_memory, b_rows};
-  const Long i = blockIdx.y, start = Long(blockIdx.x) * SPAN;
-  c += (top + i) * c_pitch + left;
+  const Long start = Long(blockIdx.y) * SPAN, i = top + uncut(blockIdx.z, blockIdx.x >> levels, levels);
+  if (i >= height || needs && needs[i] > count) return;
+  c += i * c_pitch;
 
-  Number<Real, PARTS> before[4] = {};
-  int shifts[4] = {};
+  Number<Real> before[4] = {};
+  int columns[4], shifts[4] = {};
 #pragma unroll
-  for (int e = 0; e < 4; ++e)
-    if (const Long j = start + e * THREADS + threadIdx.x; j < width) {
-      shifts[e] = a.shift(count, top + i) + b.shift(count, left + j);
-      if (beta || beta_imaginary) before[e] = c[j];
-    }
+  for (int e = 0; e < 4; ++e) {
+    const int j = left + uncut(start + e * THREADS + threadIdx.x, blockIdx.x % (1 << levels), levels);
+    const bool is_made = start + e * THREADS < pitch && j < width && !(needs && needs[a_rows + j] > count);
+    columns[e] = is_made ? j : -1;
+    if (is_made) shifts[e] = a.shift(count, i) + b.shift(count, j);
+    if (is_made && (beta || beta_imaginary)) before[e] = c[j];
+  }
 
   if (const Long place = start + 4 * threadIdx.x; place < pitch)
 #pragma unroll 1
     for (int part = 0; part < PARTS; ++part) {
       double found[4];
-      integers<PARTS, DIGITS>(planes + (i * pitch + place) / 4, plane_bytes / 4, count, part, found);
+      integers<DIGITS, LIMIT>(planes + (blockIdx.z * pitch + place) / 4, plane_bytes / 4, products,
+                              RESULT_TERMS[levels][blockIdx.x], count, part, found);
 #pragma unroll
       for (int e = 0; e < 4; ++e) by_column[part][column_at(4 * threadIdx.x + e)] = found[e];
     }
@@ -91,10 +110,10 @@ join(const unsigned* planes, Long plane_bytes, Long pitch, Long count, Byte* a_m
 
 #pragma unroll
   for (int e = 0; e < 4; ++e) {
+    if (columns[e] < 0) continue;
     const int at = e * THREADS + threadIdx.x;
-    if (start + at >= width) break;
     const double scale = power_of_two(-shifts[e]);
-    Number<Real, PARTS> after;
+    Number<Real> after;
 #pragma unroll
     for (int p = 0; p < PARTS; ++p) {
       double sum = fma(alpha, by_column[p][at] * scale, beta * double(before[e].part[p]));
@@ -105,6 +124,6 @@ join(const unsigned* planes, Long plane_bytes, Long pitch, Long count, Byte* a_m
       }
       after.part[p] = sum;
     }
-    c[start + at] = after;
+    c[columns[e]] = after;
   }
 }
