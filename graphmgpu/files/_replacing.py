@@ -13,6 +13,7 @@ from threading import Event
 from graphmgpu.files._scratch import aside, scratch
 
 _HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+_IDLE = 0.02  # seconds between looks at a file that nobody is writing to
 
 
 def check_place(path: Path) -> None:
@@ -52,12 +53,16 @@ def flushing(path: Path) -> Iterator[None]:
     """Keep the disk busy with what has been written so far, so that little is left at the end."""
     over = Event()
 
-    def flush() -> None:
-        while not over.wait(0.25):
-            _sync_file(path)
+    def flush(synced: int) -> None:
+        while not over.is_set():
+            if (written := path.stat().st_mtime_ns) == synced:
+                over.wait(_IDLE)
+            else:
+                _sync_file(path)
+                synced = written
 
     with ThreadPoolExecutor(1) as thread:
-        flushed = thread.submit(flush)
+        flushed = thread.submit(flush, path.stat().st_mtime_ns)
         try:
             yield
         finally:

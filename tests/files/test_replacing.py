@@ -18,6 +18,7 @@ import zarr
 from helpers import random
 
 import graphmgpu as gm
+from graphmgpu.files import _replacing
 
 A = random((6, 6))
 
@@ -208,3 +209,26 @@ def test_where_there_are_no_locks_nothing_is_removed(tmp_path, monkeypatch):
     gm.save(tmp_path / "a.npy", A)
     same(tmp_path / "a.npy", A)
     assert other.exists()
+
+
+def test_flushing_goes_on_without_a_pause_until_nothing_new_is_written(tmp_path, monkeypatch):
+    (path := tmp_path / "a.npy").touch()
+    steps, idle = [], threading.Event()
+
+    def sync(_):
+        steps.append("sync")
+        os.utime(path, (0, min(3, steps.count("sync") + 1)))  # as a write does
+
+    class Watched(threading.Event):
+        def wait(self, timeout):
+            if steps:
+                steps.append("pause")
+                idle.set()
+            return super().wait(timeout)
+
+    monkeypatch.setattr(_replacing, "_sync_file", sync)
+    monkeypatch.setattr(_replacing, "Event", Watched)
+    with _replacing.flushing(path):
+        os.utime(path, (0, 1))
+        assert idle.wait(60)
+    assert (steps[:3], set(steps[3:])) == (["sync"] * 3, {"pause"})
