@@ -2,24 +2,32 @@
 
 import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
 
-def imported(name: str) -> ModuleType:
+@contextmanager
+def importing() -> Iterator[None]:
     """A module makes many objects and no garbage, so the collector is kept from searching them."""
-    if name in sys.modules:
-        return import_module(name)  # which waits if another thread is still importing it
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return import_module(name)
+        yield
     finally:
         if not gc.get_freeze_count():  # these two calls only move them to the oldest generation
             gc.freeze()
             gc.unfreeze()
         if was_enabled:
             gc.enable()
+
+
+def imported(name: str) -> ModuleType:
+    if name in sys.modules:
+        return import_module(name)  # which waits if another thread is still importing it
+    with importing():
+        return import_module(name)
 
 
 def import_arrays() -> None:

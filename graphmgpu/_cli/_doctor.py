@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from graphmgpu._cli import _options
-from graphmgpu._doctor._examination import examine
+from graphmgpu._cli._loading import loading
 from graphmgpu.cluster._description import description_of
 from graphmgpu.cluster._reading import read
 from graphmgpu.files._replacing import check_place, replacing
@@ -26,6 +26,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--report", type=_FILE, help="Write the output there too, for a bug report.")
 def doctor(config: str | None, size: int | None, machine: Path | None, report: Path | None) -> None:
     """Check this machine, and time four operations on 1, 2, 4 ... of its GPUs."""
+    with loading():
+        from graphmgpu._doctor._examination import examine
+
     source = read(config)
     outputs = [path for path in (machine, report) if path]
     named = [path.resolve() for path in (*outputs, *([Path(config)] if config else []))]

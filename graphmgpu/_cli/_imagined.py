@@ -3,10 +3,11 @@
 import uuid
 from functools import partial
 from itertools import product
-from typing import Any, Literal
+from typing import Any
 
 import dask.array as da
 
+from graphmgpu._cli._options import Kind
 from graphmgpu.algorithms._gemm import gemm
 from graphmgpu.drivers._basics import cholesky, solve_triangular
 from graphmgpu.drivers._eigh import eigh
@@ -31,7 +32,6 @@ from graphmgpu.report._outline import Nowhere
 from graphmgpu.runtime.dask._context import Context
 from graphmgpu.runtime.dask._graphs import new_graph
 
-Kind = Literal["matmul", "solve-triangular", "cholesky", "lu", "qr", "eigh", "svd", "polar"]
 #: Their one operand may have any width.
 RECTANGULAR = "qr", "svd", "polar"
 

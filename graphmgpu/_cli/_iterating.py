@@ -11,13 +11,11 @@ import numpy as np
 import scipy.sparse
 from distributed.system import MEMORY_LIMIT
 
-from graphmgpu._cli._running import CommandJob
-from graphmgpu.api import _checks as check
-from graphmgpu.api._arrays import asarray
-from graphmgpu.api._iterative import METHODS, failure, iterated_solution
-from graphmgpu.api._preconditioners import inverse_diagonal, preconditioner
-from graphmgpu.api._sparse_matrix import SparseMatrix
+import graphmgpu as gm
+from graphmgpu._cli._job import CommandJob
+from graphmgpu._cli._loading import loading
 
+_METHODS = "cg", "bicgstab", "gmres"
 #: A direct solve has the dense matrix, a copy and the factors.
 _MOST_OF_MEMORY = 0.25
 _RTOL = {"float32": 1e-4, "float64": 1e-8}
@@ -29,7 +27,7 @@ def iteration_options(command: Callable[..., None]) -> Callable[..., None]:
     options = (
         click.option(
             "--method",
-            type=click.Choice(["direct", *METHODS], case_sensitive=False),
+            type=click.Choice(["direct", *_METHODS], case_sensitive=False),
             help="Default: direct, which makes A dense. If that would take over a quarter of the "
             "memory, or with one of the next three options, cg for --assume pos and else bicgstab.",
         ),
@@ -72,21 +70,26 @@ class Iteration:
 
     @property
     def is_asked_for(self) -> bool:
-        return bool(self.method in METHODS or self.rtol or self.maxiter or self.preconditioner)
+        return bool(self.method in _METHODS or self.rtol or self.maxiter or self.preconditioner)
 
     def is_direct(self, a: Any) -> bool:
-        is_large = prod(a.shape) * check.solve_dtype(a.dtype).itemsize > (
-            _MOST_OF_MEMORY * MEMORY_LIMIT
-        )
-        by_default = not self.method and is_large and scipy.sparse.issparse(a)
-        return not (self.is_asked_for or by_default)
+        if self.method or self.is_asked_for or not scipy.sparse.issparse(a):
+            return not self.is_asked_for
+        with loading():
+            from graphmgpu.api._checks import solve_dtype
+
+        size: int = prod(a.shape) * solve_dtype(a.dtype).itemsize
+        return size <= _MOST_OF_MEMORY * MEMORY_LIMIT
 
     def job(self, a: Any, b: Any, is_positive: bool) -> CommandJob:
         """The columns of b are solved in turn."""
+        from graphmgpu.api import _checks as check
+        from graphmgpu.api._iterative import failure, iterated_solution
+
         method, is_sparse = self.method or ("cg" if is_positive else "bicgstab"), hasattr(a, "nnz")
         dtype, (kind, m) = check.solve_dtype(a.dtype, b.dtype), self._preconditioner(a, method)
         rtol, x = self.rtol or _RTOL[np.finfo(dtype).dtype.name], np.empty(b.shape, dtype)
-        a, b, steps, residual = SparseMatrix(a) if is_sparse else a, np.asarray(b), 0, 0.0
+        a, b, steps, residual = gm.SparseMatrix(a) if is_sparse else a, np.asarray(b), 0, 0.0
         for column in np.ndindex(b.shape[1:]):
             own = b[:, *column], None, rtol, 0, self.maxiter, m, None, None
             x[:, *column], outcome = iterated_solution(method, a, *own, restart=_RESTART)
@@ -98,15 +101,17 @@ class Iteration:
         words = (
             f"{steps} steps of {method}, preconditioner {kind}, relative residual {residual:.1e}"
         )
-        return CommandJob(asarray(x), flops, lambda _: words)
+        return CommandJob(gm.asarray(x), flops, lambda _: words)
 
     def _preconditioner(self, a: Any, method: str) -> tuple[str, Any]:
+        from graphmgpu.api._preconditioners import inverse_diagonal
+
         def made(kind: Any) -> tuple[str, Any]:
             if kind in ("none", "jacobi"):
-                return kind, None if kind == "none" else SparseMatrix(inverse_diagonal(a))
+                return kind, None if kind == "none" else gm.SparseMatrix(inverse_diagonal(a))
             if not scipy.sparse.issparse(a):
                 raise ValueError(f"{kind} needs a sparse A; use --preconditioner jacobi")
-            return kind, preconditioner(a, kind)
+            return kind, gm.preconditioner(a, kind)
 
         if self.preconditioner:
             return made(self.preconditioner)

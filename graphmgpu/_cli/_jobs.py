@@ -1,4 +1,7 @@
-"""The commands that compute a file from files."""
+"""The commands that compute a file from files.
+
+Only a `build` may need dask.array, so that `run` can start CUDA before it imports that.
+"""
 
 import re
 from collections.abc import Callable
@@ -9,26 +12,14 @@ from typing import Any
 import click
 import numpy as np
 
+import graphmgpu as gm
 from graphmgpu._cli import _options
 from graphmgpu._cli._iterating import Iteration, iteration_options
-from graphmgpu._cli._running import CommandJob, Files, run
-from graphmgpu.api import _checks as check
-from graphmgpu.api import (
-    _decompositions,
-    _eigenvalues,
-    _factorizations,
-    _least_squares,
-    _linalg,
-    _systems,
-)
-from graphmgpu.api._arrays import wait
-from graphmgpu.api._jobs import driven
-from graphmgpu.drivers._eigh import flops_of
-from graphmgpu.drivers._systems import checked_lu_factor
+from graphmgpu._cli._job import CommandJob, Files
+from graphmgpu._cli._running import run
 from graphmgpu.files._loading import GROUPS, located, split_name
 from graphmgpu.files._text import THOUSANDS
 from graphmgpu.program._dtypes import ARITHMETICS
-from graphmgpu.report._residual import sampled_backward_error, triangle_of, whole_of
 
 _LU = "lu", "piv"
 _FORMATS = (
@@ -123,6 +114,8 @@ def _flops(a: Any, x: Any, dense: float) -> int:
 
 
 def _accuracy(matrix: Callable[[], Any], b: Any, unit: bool, x: Any) -> str:
+    from graphmgpu.report._residual import sampled_backward_error
+
     with np.errstate(all="ignore"):
         error, columns = sampled_backward_error(matrix(), x, b, unit)
     part = f" in the first {columns} columns" if columns < x.size // max(1, len(x)) else ""
@@ -138,7 +131,7 @@ def matmul(**files: Any) -> None:
     """Multiply the matrices in files A and B. A may be sparse."""
 
     def build(a: Any, b: Any) -> CommandJob:
-        x = _linalg.matmul(a, b)
+        x = gm.matmul(a, b)
         return CommandJob(x, _flops(a, x, 2 * a.shape[-1] * (a.shape[0] if a.ndim == 2 else 1)))
 
     run(Files(**files), build, square=False)
@@ -163,7 +156,9 @@ def solve_triangular(lower: bool, trans: str, unit_diagonal: bool, **files: Any)
     op: Any = "NTC"[int(trans)] if trans.isdecimal() else trans
 
     def build(a: Any, b: Any) -> CommandJob:
-        x = _linalg.solve_triangular(a, b, lower=lower, trans=op, unit_diagonal=unit_diagonal)
+        from graphmgpu.report._residual import triangle_of
+
+        x = gm.solve_triangular(a, b, lower=lower, trans=op, unit_diagonal=unit_diagonal)
         accuracy = partial(
             _accuracy, lambda: triangle_of(a, lower, op, unit_diagonal), b, unit_diagonal
         )
@@ -180,7 +175,7 @@ def cholesky(lower: bool, **files: Any) -> None:
     """Factor a positive definite A. A sparse one is made dense."""
 
     def build(a: Any, _: None) -> CommandJob:
-        c = _factorizations.cholesky(a, lower=lower)
+        c = gm.cholesky(a, lower=lower)
         return CommandJob(c, _flops(a, c, len(c) ** 2 / 3))
 
     run(Files(**files, b=None, b_columns=None), build, square=True, dense=True)
@@ -195,6 +190,10 @@ def lu(**files: Any) -> None:
     """
 
     def build(a: Any, _: None) -> CommandJob:
+        from graphmgpu.api import _checks as check
+        from graphmgpu.api._jobs import driven
+        from graphmgpu.drivers._systems import checked_lu_factor
+
         results = driven(checked_lu_factor, None, False, check.array(a, "A"))
         factors = dict(zip(_LU, results, strict=True))
         return CommandJob(factors, _flops(a, factors["lu"], 2 * len(a) ** 2 / 3))
@@ -244,7 +243,7 @@ def _lu_solve(files: Files) -> None:
     pivots = files.read(piv, None).array[...]
 
     def build(lu: Any, b: Any) -> CommandJob:
-        x = _factorizations.lu_solve((lu, pivots), b)
+        x = gm.lu_solve((lu, pivots), b)
         return CommandJob(x, _flops(lu, x, 2 * len(lu) ** 2))
 
     run(replace(files, a=lu), build, square=True, dense=True)
@@ -252,12 +251,14 @@ def _lu_solve(files: Files) -> None:
 
 def _solve(files: Files, assume: str, lower: bool, iteration: Iteration) -> None:
     def build(a: Any, b: Any) -> CommandJob:
+        from graphmgpu.report._residual import whole_of
+
         def matrix() -> Any:
             return a if assume == "gen" else whole_of(a, lower, assume != "sym")
 
         if not iteration.is_direct(a):
             return iteration.job(matrix(), b, is_positive=assume == "pos")
-        x, n = _systems.solve(a, b, assume_a=assume, lower=lower), a.shape[0]
+        x, n = gm.solve(a, b, assume_a=assume, lower=lower), a.shape[0]
         factoring = (1 if assume == "pos" else 2) * n**4 / (3 * max(1, x.size))
         return CommandJob(
             x, _flops(a, x, factoring + 2 * n**2), partial(_accuracy, matrix, b, False)
@@ -280,8 +281,8 @@ def lstsq(rcond: float | None, **files: Any) -> None:
     """Find the X of least norm that brings A X nearest to B. A sparse A is made dense."""
 
     def build(a: Any, b: Any) -> CommandJob:
-        x, _, rank, _ = _least_squares.lstsq(a[:, None] if a.ndim == 1 else a, b, rcond)
-        x, rank = wait(x, rank)  # together, as they share all of their work
+        x, _, rank, _ = gm.lstsq(a[:, None] if a.ndim == 1 else a, b, rcond)
+        x, rank = gm.wait(x, rank)  # together, as they share all of their work
         flops = 2 * a.size * min(len(a), len(x)) + 2 * b.size * len(x)
         flops *= 4 if x.dtype.kind == "c" else 1
         return CommandJob(x, flops, lambda _: f"rank {int(rank)} of {min(len(a), len(x))}")
@@ -308,7 +309,9 @@ def eigh(upper: bool, values_only: bool, subset: tuple[int, int] | None, **files
     names = () if values_only else ("v", "w")
 
     def build(a: Any, _: None) -> CommandJob:
-        x = _eigenvalues.eigh(a, lower=not upper, eigvals_only=values_only, subset_by_index=subset)
+        from graphmgpu.drivers._eigh import flops_of
+
+        x = gm.eigh(a, lower=not upper, eigvals_only=values_only, subset_by_index=subset)
         flops = flops_of(a.shape[0], not values_only) * (4 if a.dtype.kind == "c" else 1)
         return CommandJob(dict(zip(names, x[::-1], strict=True)) if names else x, flops)
 
@@ -330,7 +333,7 @@ def svd(k: int | None, values_only: bool, **files: Any) -> None:
 
     def build(a: Any, _: None) -> CommandJob:
         a = a[:, None] if a.ndim == 1 else a
-        x = _decompositions.svd(a, k=k, compute_uv=not values_only)
+        x = gm.svd(a, k=k, compute_uv=not values_only)
         flops = 4 * a.size * (k or min(a.shape[-2:])) * (4 if a.dtype.kind == "c" else 1)
         return CommandJob(dict(zip(names, x, strict=True)) if names else x, flops)
 

@@ -1,10 +1,19 @@
-"""Ctrl-C while the command imports its modules. This one uses the standard library alone."""
+"""How the command imports its modules. This one needs only the standard library."""
 
 import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from graphmgpu._imports import importing
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """Encloses imports. Those of dask.array and CuPy are left to the commands that need them."""
+    with _stopping_at_once(), importing():
+        yield
 
 
 def _stop(*_: object) -> None:
@@ -13,7 +22,7 @@ def _stop(*_: object) -> None:
 
 
 @contextmanager
-def stopping_at_once() -> Iterator[None]:
+def _stopping_at_once() -> Iterator[None]:
     """There is nothing to clean up yet, and an import may drop a KeyboardInterrupt or turn it into
     another error. A process that ignores Ctrl-C, as a worker does, goes on ignoring it.
     """

@@ -8,14 +8,11 @@ import click
 import numpy as np
 from distributed import KilledWorker
 
-from graphmgpu import _demo
 from graphmgpu._cli import _cluster, _doctor, _jobs, _options
-from graphmgpu._cli._imagined import Kind, imagined_job
-from graphmgpu.api import _topology
+from graphmgpu._cli._loading import loading
+from graphmgpu._cli._options import Kind
 from graphmgpu.cluster._cluster import Cluster
 from graphmgpu.cluster._description import described
-from graphmgpu.report._explanation import on_described
-from graphmgpu.report._measuring import hardware_of
 from graphmgpu.runtime.dask._context import context_of
 
 _DTYPES = "float32", "float64", "complex64", "complex128"
@@ -72,6 +69,9 @@ main.add_command(_doctor.doctor)
 @_options.config
 def topology(config: str | None) -> None:
     """Show the devices, and each route between workers with its reason and measured rate."""
+    with loading():
+        from graphmgpu.api import _topology
+
     with Cluster(config):
         click.echo(_topology.topology())
 
@@ -111,6 +111,11 @@ def explain(
         raise click.UsageError("give either --machine or --config")
     if width and job in ("cholesky", "lu", "eigh"):
         raise click.UsageError(f"{job} has no B; leave out --width")
+    with loading():
+        from graphmgpu._cli._imagined import imagined_job
+        from graphmgpu.report._explanation import on_described
+        from graphmgpu.report._measuring import hardware_of
+
     if machine:
         hardware = described(machine)
     else:
@@ -131,6 +136,9 @@ def explain(
 )
 def demo(config: str | None, size: int | None) -> None:
     """Run a product and a solve, check them, and print their rates."""
+    with loading():
+        from graphmgpu import _demo
+
     with Cluster(config) as cluster:
         n = size or _demo.default_size(cluster.client)
         click.echo(f"{cluster}; float64, n = {n}, operands on the devices")

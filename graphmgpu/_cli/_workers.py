@@ -20,11 +20,9 @@ _MOST_OF_MEMORY = 0.25
 
 
 @contextmanager
-def workers_for(source: LoadedSettings, operands: Iterable[Any]) -> Iterator[object]:
-    """Gives what the closing line names. A cluster takes seconds to start and to stop, and with
-    default settings one GPU gains from it only the room to spill.
-    """
-    if not source.settings.model_fields_set and (gpu := _lone_gpu_with_room(operands)):
+def workers_for(source: LoadedSettings, gpu: Gpu | None) -> Iterator[object]:
+    """Gives what the closing line names. `gpu` is that of `own_gpu`."""
+    if gpu:
         get_ready()
         yield f"this process on {gpu.name}"
         return
@@ -34,7 +32,12 @@ def workers_for(source: LoadedSettings, operands: Iterable[Any]) -> Iterator[obj
         yield cluster
 
 
-def _lone_gpu_with_room(operands: Iterable[Any]) -> Gpu | None:
+def own_gpu(source: LoadedSettings, operands: Iterable[Any]) -> Gpu | None:
+    """The one on which this process computes, if any. A cluster takes seconds to start and to stop,
+    and with default settings one GPU gains from it only the room to spill.
+    """
+    if source.settings.model_fields_set:
+        return None
     size = sum(
         (x.nnz if scipy.sparse.issparse(x) else prod(x.shape)) * x.dtype.itemsize for x in operands
     )

@@ -1,5 +1,5 @@
-"""What CUDA itself says about its devices. Only `start` initializes CUDA, and nothing here but
-`select` makes a context.
+"""What CUDA itself says about its devices. Nothing here initializes CUDA but `start`,
+`make_context` and `select`, and only the last two make a context.
 
 Run as a script, this prints the UUIDs in CUDA's order. It therefore imports none of our modules.
 """
@@ -26,6 +26,14 @@ def start() -> None:
     """The first call in a process reads CUDA_VISIBLE_DEVICES. Later changes have no effect."""
     if library():
         ctypes.CDLL(LIBRARY).cuInit(0)  # which lets go of the GIL, for a fifth of a second
+
+
+def make_context(ordinal: int) -> None:
+    """The one that CuPy will use, made without the GIL. CuPy meets and reports any failure."""
+    start()
+    cuda, device, context = ctypes.CDLL(LIBRARY), ctypes.c_int(), ctypes.c_void_p()
+    if not cuda.cuDeviceGet(ctypes.byref(device), ordinal):
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device.value)
 
 
 def uuids() -> list[str]:

@@ -1,8 +1,11 @@
 """What readers say about a file. The caller adds its name."""
 
 from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
 
 import numpy as np
+import scipy.sparse
 from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 
@@ -31,6 +34,13 @@ def require_memory(size: int, what: str) -> None:
             f"({format_bytes(MEMORY_LIMIT)}); only dense .npy, .zarr, HDF5, netCDF, PLINK and "
             "Parquet arrays may be larger than memory"
         )
+
+
+def made_dense(x: Any, path: object) -> Any:
+    if not scipy.sparse.issparse(x):
+        return x
+    require_memory(prod(map(int, x.shape)) * x.dtype.itemsize, f"{path}: the dense matrix")
+    return x.toarray()
 
 
 def first_rounded(integers: HostArray) -> int | None:

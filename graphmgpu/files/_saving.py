@@ -2,7 +2,7 @@
 
 import csv
 import errno
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from math import prod
@@ -11,46 +11,19 @@ from typing import IO, Any
 
 import dask.array as da
 import numpy as np
-import scipy.sparse
 
 from graphmgpu.backends._base import HostArray
-from graphmgpu.files import _groups, _hdf5_output, _market, _numpy, _zarr
+from graphmgpu.files import _hdf5_output, _market, _numpy, _zarr
 from graphmgpu.files._choices import Choices
-from graphmgpu.files._loading import GROUPS, HDF5, SEPARATORS, TEXT, WRITTEN, AnyPath, located, read
-from graphmgpu.files._problems import require_memory
-from graphmgpu.files._replacing import check_place, flushing, replacing
+from graphmgpu.files._loading import HDF5, SEPARATORS, TEXT, AnyPath, read
+from graphmgpu.files._places import LONE_NAME, check_old, check_target
+from graphmgpu.files._problems import made_dense, require_memory
+from graphmgpu.files._replacing import flushing, replacing
 from graphmgpu.files._text import OPENERS
 from graphmgpu.graph._collect import collect, write_tiles
 from graphmgpu.graph._loaded import lazy
 from graphmgpu.runtime.host._targets import Target
 from graphmgpu.runtime.tasks._copies import store_tile
-
-_LONE_NAME = "data"  # of a single array in an HDF5 file
-
-
-def check_target(path: AnyPath, names: Collection[str] = ()) -> tuple[Path, str]:
-    """`names` are those of the arrays, if there are to be several."""
-    place, kind = located(path, WRITTEN)
-    if names and kind not in GROUPS:
-        raise ValueError(
-            f"{path}: {kind} holds one array, with no name; use one of {', '.join(GROUPS)}"
-        )
-    for name in names:
-        _groups.check_name(name)
-    check_place(place)
-    _check_old(kind, names, place)
-    return place, kind
-
-
-def _check_old(kind: str, names: Collection[str], place: Path) -> None:
-    if kind == ".zarr":
-        _zarr.check_replaceable(place, names)
-    elif place.is_dir():
-        raise IsADirectoryError(errno.EISDIR, "it is a directory", str(place))
-    elif kind in HDF5:
-        _hdf5_output.check_replaceable(place, names or [_LONE_NAME])
-    elif kind == ".npz":
-        _numpy.check_replaceable(place, names)
 
 
 @contextmanager
@@ -64,11 +37,11 @@ def saving(path: AnyPath, x: Any) -> Iterator[Callable[[], Any]]:
     if kind in SEPARATORS and 0 in x.shape:
         raise ValueError(f"{path}: a table cannot hold the empty shape {x.shape}; use .npy")
     if names:
-        x = {name: _dense(each, path) for name, each in x.items()}
+        x = {name: made_dense(each, path) for name, each in x.items()}
     elif kind not in (".mtx", ".npz"):
-        x = _dense(x, path)
+        x = made_dense(x, path)
     try:
-        with replacing(place, partial(_check_old, kind, names)) as new:
+        with replacing(place, partial(check_old, kind, names)) as new:
             if names:
                 _write_group(new, kind, x)
                 yield lambda: {name: _read_back(new, name) for name in names}
@@ -81,14 +54,10 @@ def saving(path: AnyPath, x: Any) -> Iterator[Callable[[], Any]]:
 
 
 def in_memory(x: Any, what: str) -> Any:
-    if isinstance(x, da.Array) or scipy.sparse.issparse(x):
+    if isinstance(x, da.Array):
         require_memory(prod(map(int, x.shape)) * x.dtype.itemsize, what)
-        return collect(x, None) if isinstance(x, da.Array) else x.toarray()
+        return collect(x, None)
     return x
-
-
-def _dense(x: Any, path: AnyPath) -> Any:
-    return in_memory(x, f"{path}: the dense matrix") if scipy.sparse.issparse(x) else x
 
 
 def _read_back(path: Path, name: str | None = None) -> da.Array:
@@ -142,9 +111,9 @@ def _write(path: Path, kind: str, x: Any, what: str) -> Callable[[], Any]:
         _fill([_in_zarr(path, x)])
         return partial(_read_back, path)
     if kind in HDF5:
-        _write_group(path, kind, {_LONE_NAME: x})
+        _write_group(path, kind, {LONE_NAME: x})
         return partial(_read_back, path)
-    x = x if scipy.sparse.issparse(x) else in_memory(x, what)
+    x = in_memory(x, what)
     opener = OPENERS.get(path.suffix.lower(), open)
     if kind in SEPARATORS:
         with opener(path, "wt", encoding="ascii", newline="") as text:

@@ -7,9 +7,8 @@ from base64 import b64decode
 from collections.abc import Collection, Iterator
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
 
 from graphmgpu.files import _conventions, _groups
@@ -17,6 +16,9 @@ from graphmgpu.files._choices import Choices, pick
 from graphmgpu.files._problems import BadFile, Note, require_memory
 from graphmgpu.runtime.host._files import ALL_CHUNKS, ZarrFolder
 from graphmgpu.runtime.host._targets import ZarrTarget
+
+if TYPE_CHECKING:
+    import dask.array as da
 
 _LARGEST_CHUNK = 2**25  # bytes
 _AXES = "_ARRAY_DIMENSIONS"  # their names, as xarray writes them in format 2
@@ -139,7 +141,7 @@ def create_group(path: Path, names: Collection[str]) -> None:
     zarr.create_group(path, attributes=_groups.record_of(names))
 
 
-def create(path: Path, x: da.Array) -> tuple[da.Array, ZarrTarget]:
+def create(path: Path, x: "da.Array") -> "tuple[da.Array, ZarrTarget]":
     """An empty array, and `x` in tiles that share none of its chunks."""
     import zarr
     from zarr.codecs import ZstdCodec

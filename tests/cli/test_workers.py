@@ -11,7 +11,29 @@ from cluster_helpers import Program
 from helpers import eventually, positive
 from machine_helpers import Machine, card
 
+from graphmgpu._cli import _iterating
+from graphmgpu.api._iterative import METHODS
+
 GRAPHMGPU = sys.executable, "-m", "graphmgpu"
+#: Runs the command. It prints whether CUDA had a context when dask.array was first imported, and
+#: whether it has one at the end.
+WATCHED = """
+import atexit, os, sys, stand_in_driver
+
+def note(event, arguments):
+    if event == "import" and arguments[0] == "dask.array":
+        from graphmgpu.runtime.device._process import _preparer
+
+        _preparer(os.getpid()).submit(int).result()
+        seen.append(bool(stand_in_driver.contexts))
+
+seen = []
+sys.addaudithook(note)
+atexit.register(lambda: print(seen[:1], bool(stand_in_driver.contexts)))
+from graphmgpu._cli import main
+
+main()
+"""
 
 
 def closing_line(folder, variables, line):
@@ -38,6 +60,29 @@ def test_only_a_lone_gpu_with_room_does_without_a_cluster(cards, by, tmp_path):
     variables = Machine(tmp_path, *cards).variables
     assert by in closing_line(tmp_path, variables, "matmul a.npy b.npy -o c.npy")
     np.testing.assert_array_equal(np.load(tmp_path / "c.npy"), a.sum(axis=1))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("line", "cards", "status", "printed"),
+    [
+        ("matmul a.npy a.npy -o c.npy", "a", 0, "[True] True"),
+        ("matmul a.npy a.npy -o c.npy", "ab", 0, "[False] False"),
+        ("matmul a.npy none.npy -o c.npy", "a", 2, "[] False"),
+        ("matmul --help", "a", 0, "[] False"),
+    ],
+    ids=["own process", "cluster", "refused", "help"],
+)
+def test_cuda_starts_before_dask_array_only_for_a_job_here(line, cards, status, printed, tmp_path):
+    np.save(tmp_path / "a.npy", np.eye(3))
+    variables = Machine(tmp_path, *map(card, cards)).variables
+    words = sys.executable, "-c", WATCHED, *line.split()
+    done = subprocess.run(words, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (status, printed), done.stderr
+
+
+def test_the_command_offers_every_iterative_method():
+    assert tuple(METHODS) == _iterating._METHODS
 
 
 @pytest.mark.gpu

@@ -112,6 +112,13 @@ def device(needs_cuda: bool = False) -> Device:
         return _devices[key]
 
 
+def start_cuda() -> None:
+    """Make the context of this thread's GPU in the background. Unlike `get_ready` it imports
+    nothing, so it can run beside any import.
+    """
+    _preparer(os.getpid()).submit(_driver.make_context, gpu_ordinal())
+
+
 def get_ready(array: HostArray | None = None) -> None:
     """Start this thread's GPU in the background, and pin an array that it will read. That takes as
     long as the copies of large operands, which the caller makes meanwhile. An error is dropped, as
