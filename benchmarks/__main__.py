@@ -24,7 +24,7 @@ ON_GPU = [
         "batches",
     ),
     *("sparse", "outgrown", "factorizations", "least_squares", "eigen", "small", "files"),
-    *("elementwise", "scripts", "wide"),
+    *("untuned", "elementwise", "scripts", "wide"),
     *("programs", "gaussian_process", "streamed_lstsq", "preconditioned", "iterative"),
     *("profiling", "predictions"),
 ]

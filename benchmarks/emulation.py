@@ -37,7 +37,7 @@ class Job(NamedTuple):
         return pairs.get(self.kind) or (("definite",) if self.kind == "Cholesky" else ("a",))
 
     def __str__(self) -> str:
-        names = {"graded": "matmul that the guard refuses", "solve": "triangular solve"}
+        names = {"graded": "matmul with a graded inner dimension", "solve": "triangular solve"}
         return f"{names.get(self.kind, self.kind)}, {self.dtype}, n = {self.n}"
 
 

@@ -27,5 +27,5 @@ def cholesky(p: Program, a: Operand, lower: bool) -> None:
         for j in U.columns[at + 1 :]:
             T = p.tile(U[i, j]).start(A[i, j])
             T.gemm(-1, U[above, i].H, U[above, j], normwise=True)
-            T.trsm(U[i, i].H, lower=True)
+            T.trsm(U[i, i].H, lower=True, normwise=True)
             p.zeros(U[j, i])

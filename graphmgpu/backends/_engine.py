@@ -85,7 +85,6 @@ class Engine:
             stream.gemm(alpha, a.array, b.array, beta, c)
         return Counter()
 
-    def solve(self, stream: "Stream", a: Any, x: Any, lower: bool, unit: bool) -> Counter[str]:
-        """x = inv(a) @ x for a triangle. It returns the flops of its products, as above."""
-        stream.trsm(a, x, lower, unit)
-        return Counter()
+    def pays(self, stream: "Stream", m: int, n: int, k: int, dtype: DType, upper: bool) -> bool:
+        """Whether it is to make such a product by other means than BLAS."""
+        return False

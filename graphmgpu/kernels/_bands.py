@@ -7,6 +7,7 @@ import numpy as np
 
 from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._engine import Engine, Product, ProductOperand
+from graphmgpu.backends._halving import solve
 from graphmgpu.backends._reductions import any_of
 from graphmgpu.backends._sums import (
     add_compensated,
@@ -78,7 +79,7 @@ class _Rows:
         with queue.computing() as compute:
             if noise is not None:
                 compute.combine(self.values[: len(noise)], 1, noise)
-            queue.emulation.update(self._engine.solve(compute, r.T, self.values.T, True, False))
+            queue.emulation.update(solve(self._engine, compute, r.T, self.values.T, True, False))
         self.count(len(r))
 
     def gram(self, sums: Tile) -> None:

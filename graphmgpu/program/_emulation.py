@@ -20,6 +20,8 @@ SLOWER = "emulation would be slower"
 NO_ROOM = "there was no room to convert the operands"
 
 _LAUNCH_SECONDS = 2e-4  # to start a block's kernels
+#: Storing a tile of a product takes as long as so much more depth. Strassen's scheme stores more.
+_ENDING_DEPTH = 384
 _LEAST_GAIN = 1.1  # an estimate is not trusted more closely than this
 _LARGE_SIDE = 8192  # of the blocks of a job that is worth several GPUs
 
@@ -69,6 +71,15 @@ def summary(flops: Counter[str], total: int) -> str:
     return f"Emulated: {emulated / total:.0%} of the flops." + f" Native: {rest}." * bool(rest)
 
 
+class Prices(NamedTuple):
+    """Times of a block product, in units of the time that one more modulus takes. With the
+    defaults, as little as possible runs natively, whatever that costs.
+    """
+
+    native: float = 1e9  # of the whole block
+    repair: float = 0  # of reading a whole operand for some native rows or columns, however few
+
+
 class Speeds(NamedTuple):
     """What one device does in a second."""
 
@@ -97,7 +108,8 @@ class Speeds(NamedTuple):
         moved += 2 * m * n * (dtype.itemsize + stored)
         residues = growth * _residues(m, n, k, dtype, moduli)
         converting = residues / self.conversion if self.conversion else 0
-        multiplying = 2 * m * n * k * (moduli * planes * (7 / 8) ** levels + guards) / self.int8
+        depth = (k + _ENDING_DEPTH * ((1 << levels) - 1)) * (7 / 8) ** levels
+        multiplying = 2 * m * n * (moduli * planes * depth + guards * k) / self.int8
         return multiplying + moved / self.memory + converting + _LAUNCH_SECONDS
 
     def fitted(self, side: int, dtype: DType, seconds: float) -> "Speeds":
@@ -120,7 +132,7 @@ class Speeds(NamedTuple):
         gain = self.native_seconds(m, n, k, dtype) / emulated
         return min(m, n, k) >= SHORTEST and gain >= _LEAST_GAIN
 
-    def native_worth(self, m: int, n: int, k: int, dtype: DType, levels: int) -> float:
-        """The time of a native product, in units of the time that one more modulus takes."""
+    def prices(self, m: int, n: int, k: int, dtype: DType, levels: int) -> Prices:
         none, one = (self.emulated_seconds(m, n, k, dtype, count, levels) for count in (0, 1))
-        return self.native_seconds(m, n, k, dtype) / (one - none)
+        repair = 2 * max(m, n) * k * dtype.itemsize / self.memory + 2 * _LAUNCH_SECONDS
+        return Prices(self.native_seconds(m, n, k, dtype) / (one - none), repair / (one - none))

@@ -245,8 +245,8 @@ class TileRows:
         """Adds alpha * a^H a to the upper triangle."""
         self.gemm(alpha, a.H, a, upper=True, normwise=normwise)
 
-    def trsm(self, a: Block, lower: bool, unit: bool = False) -> None:
-        self._add(_steps.Trsm(self.rows, a, lower, unit))
+    def trsm(self, a: Block, lower: bool, unit: bool = False, normwise: bool = False) -> None:
+        self._add(_steps.Trsm(self.rows, a, lower, unit, normwise))
 
     def potrf(self) -> None:
         self._add(_steps.Potrf(self.rows, self._tile.target.spans[-2].start))

@@ -65,6 +65,7 @@ class Trsm(NamedTuple):
     a: Block
     lower: bool
     unit: bool
+    normwise: bool = False  # of its products, as in `Gemm`
 
 
 class Potrf(NamedTuple):

@@ -65,6 +65,17 @@ def test_cholesky_is_accurate_beside_the_diagonal(emulating):
     assert (abs(u.T @ u - a) / np.outer(scales, scales)).max() < 4 * np.sqrt(96) * 2.0**-53
 
 
+@pytest.mark.parametrize(("dtype", "lower"), [("float64", False), ("complex64", True)])
+def test_one_tile_of_cholesky_is_halved(emulating, dtype, lower):
+    a = positive(600, dtype)
+    factor = gm.cholesky(a, lower=lower, tile=600)
+    assert emulated_share(factor) > 0.1
+    assert_matches(factor, scipy.linalg.cholesky(a, lower=lower), False)
+    a[550, 550] = -1
+    with pytest.raises(np.linalg.LinAlgError, match=r"55[01]"):
+        gm.to_numpy(gm.cholesky(a, lower=lower, tile=600))
+
+
 def test_a_profile_says_why_the_rest_was_native(emulating):
     a = random((32, 32))
     a[0, 0] = np.nan

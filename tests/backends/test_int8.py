@@ -18,10 +18,10 @@ from graphmgpu.backends._engine import Product, ProductOperand
 from graphmgpu.backends._int8 import _block, _engine, _repair
 from graphmgpu.backends._int8._engine import NumpyBlockProduct
 from graphmgpu.backends._int8._guard import surveyed, verdict_on
-from graphmgpu.backends._int8._repair import ANY_COST, NO_PROOF, cheapest
+from graphmgpu.backends._int8._repair import NO_PROOF, cheapest
 from graphmgpu.backends._int8._residues import COMPLEX_MODULI, REAL_MODULI, joined, residues_of
 from graphmgpu.program import _blocking
-from graphmgpu.program._emulation import EMULATED
+from graphmgpu.program._emulation import EMULATED, Prices
 
 pytestmark = [pytest.mark.usefixtures("in_this_process"), pytest.mark.only_on_workers()]
 
@@ -311,14 +311,15 @@ def test_a_repair_takes_its_lines_in_as_many_turns_as_its_memory_needs():
 
 
 def test_more_moduli_are_weighed_against_more_repair():
-    def chosen(needs, worth):
+    def chosen(needs, prices):
         rows = np.repeat([*needs], [*needs.values()])
-        return cheapest(rows, np.zeros(100, int), range(14, 21), worth).moduli
+        return cheapest(rows, np.zeros(100, int), range(14, 21), prices).moduli
 
-    assert chosen({0: 990, 19: 10}, 25) == 14
-    assert chosen({0: 990, 19: 10}, ANY_COST) == 19
-    assert chosen({0: 500, 16: 490, NO_PROOF: 10}, 25) == 16
-    assert chosen({0: 500, NO_PROOF: 500}, 25) == 0
+    assert chosen({0: 990, 19: 10}, Prices(25, 0.5)) == 14
+    assert chosen({0: 990, 19: 10}, Prices()) == 19
+    assert chosen({0: 990, 16: 10}, Prices(25, 3)) == 16
+    assert chosen({0: 500, 16: 490, NO_PROOF: 10}, Prices(25, 0.5)) == 16
+    assert chosen({0: 500, NO_PROOF: 500}, Prices(25, 0.5)) == 0
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -338,7 +339,7 @@ def test_strassens_scheme_changes_no_bit(where, monkeypatch, dtype, shape):
 )
 def test_how_many_moduli_ordinary_data_takes(where, dtype, count):
     def moduli(a, b):
-        return verdict_on(a, b, np.dtype(dtype), False, ANY_COST).moduli
+        return verdict_on(a, b, np.dtype(dtype), False, Prices()).moduli
 
     assert moduli(*(surveyed(random((32, 8192), dtype, seed)) for seed in (0, 1))) == count
     genotypes = surveyed(np.random.default_rng(0).integers(3, size=(32, 8192)).astype(dtype))

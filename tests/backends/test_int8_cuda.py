@@ -9,7 +9,7 @@ from helpers import FLOATS, assert_normwise, narrow_kernel, random
 from graphmgpu.backends._engine import Product, ProductOperand, Room
 from graphmgpu.backends._int8 import _repair
 from graphmgpu.program import _blocking
-from graphmgpu.program._emulation import EMULATED, Speeds
+from graphmgpu.program._emulation import EMULATED, Prices, Speeds
 
 pytestmark = pytest.mark.gpu
 
@@ -36,9 +36,9 @@ def strassen(request, cupy, monkeypatch):
 def always_pays(cupy, monkeypatch):
     from graphmgpu.backends._cuda._int8._engine import CudaInt8Engine
 
-    monkeypatch.setattr(CudaInt8Engine, "_pays", lambda *_: True)
+    monkeypatch.setattr(CudaInt8Engine, "pays", lambda *_: True)
     monkeypatch.setattr(CudaInt8Engine, "_speeds", lambda *_: Speeds(6e13, 1.4e15, 3e12))
-    monkeypatch.setattr(Speeds, "native_worth", lambda *_: 25)
+    monkeypatch.setattr(Speeds, "prices", lambda *_: Prices(25, 0.5))
 
 
 @pytest.fixture(params=["best", "cublas"])

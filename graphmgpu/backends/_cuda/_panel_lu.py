@@ -13,7 +13,7 @@ from graphmgpu.program._dtypes import INDEX, DType
 # These repeat constants of panel_lu.cu.
 _STRIP, _WIDTH, _MOST_THREADS, _SWAPPING_THREADS, _LETTER_BYTES = 32, 128, 256, 512, 16
 #: With fewer threads, a block's rows are updated sooner, but more blocks must agree on each pivot.
-_FEWEST_THREADS, _FEW_BLOCKS = 128, 64
+_FEWEST_THREADS, _FEW_BLOCKS = 128, 128
 
 
 class _Kernels(NamedTuple):

@@ -59,7 +59,8 @@ struct Candidate {
   }
   // Among equals LAPACK takes the first.
   __device__ bool beats(Candidate other) const {
-    return high != other.high ? high > other.high : low != other.low ? low > other.low : place < other.place;
+    const Word size = Word(high) << 32 | low, others = Word(other.high) << 32 | other.low;
+    return size > others | size == others & place < other.place;
   }
 };
 
@@ -92,7 +93,8 @@ struct alignas(16) Letter {
   __device__ static Letter of(unsigned a, unsigned b, unsigned small_a, unsigned small_b, unsigned tag) {
     return {Word(a) << 32 | small_a << 8 | tag, Word(b) << 32 | small_b << 8 | tag};
   }
-  __device__ bool has(unsigned tag) const { return (first & 255) == tag && (second & 255) == tag; }
+  // The lowest byte of this is 0 once both words have arrived.
+  __device__ unsigned lacks(unsigned tag) const { return unsigned(first) ^ tag | unsigned(second) ^ tag; }
 };
 
 __device__ inline void post(Letter* to, Letter x) {
@@ -109,7 +111,7 @@ __device__ inline Letter look(const Letter* at) {
 // only one column ahead of another, so even and odd columns have a mailbox each.
 template <typename T>
 struct Mailbox {
-  static constexpr int LETTERS = (sizeof(T) + 7) / 8, AT_ONCE = 4;
+  static constexpr int LETTERS = (sizeof(T) + 7) / 8;
   union Pieces {
     T number;
     unsigned words[LETTERS][2];
@@ -134,17 +136,18 @@ struct Mailbox {
       post(entry(blockIdx.x, at), Letter::of(pieces.words[at][0], pieces.words[at][1], 0, 0, tag));
   }
 
+  template <int AT_ONCE>
   __device__ Candidate winner() const {
     Candidate best = Candidate::none();
-    for (unsigned first = lane; first < gridDim.x; first += 32 * AT_ONCE) {
+    for (unsigned first = lane; first - lane < gridDim.x; first += 32 * AT_ONCE) {
       Letter seen[AT_ONCE];
       for (bool arrived = false; !arrived;) {
 #pragma unroll
-        for (int at = 0; at < AT_ONCE; ++at)
-          seen[at] = at && first + 32 * at >= gridDim.x ? Letter::of(0, 0, NOWHERE, NOWHERE, tag) : look(candidates + first + 32 * at);
-        arrived = true;
+        for (int at = 0; at < AT_ONCE; ++at) seen[at] = look(candidates + min(first + 32 * at, gridDim.x - 1));
+        unsigned missing = 0;
 #pragma unroll
-        for (int at = 0; at < AT_ONCE; ++at) arrived &= seen[at].has(tag);
+        for (int at = 0; at < AT_ONCE; ++at) missing |= seen[at].lacks(tag);
+        arrived = !(missing & 255);
       }
 #pragma unroll
       for (const Letter x : seen) {
@@ -162,7 +165,7 @@ struct Mailbox {
       for (int at = 0; at < LETTERS; ++at) {
         const Letter x = look(entry(block, at));
         pieces.words[at][0] = x.first >> 32, pieces.words[at][1] = x.second >> 32;
-        arrived &= x.has(tag);
+        arrived &= !(x.lacks(tag) & 255);
       }
     }
     return pieces.number;
@@ -189,10 +192,10 @@ __device__ inline T fresh(const T* at) {
 }
 
 // `a` is the panel's first entry, and is in row `top` of its matrix. The pivots are counted from 1
-// in that matrix. `mail` starts as zeros.
+// in that matrix. `mail` starts as zeros. A thread block's size is a power of two.
 template <typename Real, int PARTS>
 __global__ void __launch_bounds__(32 * MOST_WARPS, sizeof(Real) * PARTS > 8 ? 1 : 2)
-factor_panel(Number<Real, PARTS>* a, Long pitch, Long height, Long width, Long top, int* pivots,
+factor_panel(Number<Real, PARTS>* a, Long pitch, Long height, Long columns, Long top, int* pivots,
              Outcome<Number<Real, PARTS>>* outcome, Letter* mail) {
   using T = Number<Real, PARTS>;
   struct alignas(16) Row {
@@ -203,13 +206,14 @@ factor_panel(Number<Real, PARTS>* a, Long pitch, Long height, Long width, Long t
   __shared__ Row pivot_rows[STRIP], ahead;  // `ahead` has the last of them, from its pivot on
   __shared__ Candidate offers[MOST_WARPS], winners[STRIP];
 
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, block_bits = __ffs(blockDim.x) - 1;
   const unsigned first_row = blockIdx.x * blockDim.x, row = first_row + threadIdx.x;
   Row* const warps_strip = strip + 32 * warp;
   T* const warps_rows = a + (first_row + 32 * warp) * pitch + lane;
   unsigned place = row;
   bool active = row < height;  // it has not been a pivot yet
 
+  const int width = columns;
   for (int left = 0; left < width; left += STRIP) {
     const unsigned in_strip = left + lane < width ? ALL : 0, loaded = __ballot_sync(ALL, active) & in_strip;
     T x[STRIP];
@@ -234,20 +238,20 @@ factor_panel(Number<Real, PARTS>* a, Long pitch, Long height, Long width, Long t
         mailbox.offer(best);
         if (row == best.row) {
 #pragma unroll
-          for (int k = 0; k < STRIP; ++k)
-            if (j + k < STRIP) strip[threadIdx.x].at[j + k] = x[k];
+          for (int k = 0; k < STRIP; ++k) ahead.at[k] = x[k];
         }
         __syncwarp();
-        mailbox.offer(strip[offering].at[lane]);
-        best = mailbox.winner();
-        pivot_rows[j].at[lane] = ahead.at[(lane + STRIP - j) % STRIP] = mailbox.entry_from(best.row / blockDim.x);
+        T& entry = strip[offering].at[lane];
+        mailbox.offer(*(lane < j ? &entry : ahead.at + lane - j));
+        if (lane >= j && best.row != NOWHERE) entry = ahead.at[lane - j];  // in case it wins
+        best = gridDim.x <= 64 ? mailbox.template winner<2>() : mailbox.template winner<4>();
+        pivot_rows[j].at[lane] = ahead.at[(lane - j) & STRIP - 1] = mailbox.entry_from(best.row >> block_bits);
         if (!lane) winners[j] = best;
       }
       __syncthreads();
       best = winners[j];
       if (row == best.row) active = false, place = left + j;
       else if (place == left + j) place = best.place;
-      if (!row) pivots[top + left + j] = top + best.place + 1;
       if (active) {
         const T multiplier = strip[threadIdx.x].at[j] = x[0].over(ahead.at[0]);
 #pragma unroll
@@ -255,6 +259,7 @@ factor_panel(Number<Real, PARTS>* a, Long pitch, Long height, Long width, Long t
       }
     }
 
+    if (row < STRIP && in_strip) pivots[top + left + lane] = top + winners[lane].place + 1;
     __syncwarp();
 #pragma unroll 8
     for (int r = 0; r < 32; ++r)

@@ -11,7 +11,7 @@ from graphmgpu.backends._base import HostArray, Stream
 from graphmgpu.backends._engine import Engine, Product, ProductOperand
 from graphmgpu.backends._int8._block import BlockProduct
 from graphmgpu.backends._int8._guard import Survey, parts_of, surveyed, verdict_on
-from graphmgpu.backends._int8._repair import ANY_COST, Verdict
+from graphmgpu.backends._int8._repair import Verdict
 from graphmgpu.backends._int8._residues import (
     Moduli,
     joined,
@@ -23,6 +23,8 @@ from graphmgpu.backends._int8._residues import (
 )
 from graphmgpu.backends._int8._strassen import scheme_of
 from graphmgpu.program._blocking import MOST_LEVELS
+from graphmgpu.program._dtypes import DType
+from graphmgpu.program._emulation import Prices
 
 #: The largest block product. It bounds the temporaries, and keeps each sum of products of residues
 #: within 32 bits.
@@ -74,6 +76,9 @@ class NumpyInt8Engine(Engine):
                 flops += NumpyBlockProduct(stream, part, part.is_normwise).run()
         return flops
 
+    def pays(self, stream: Stream, m: int, n: int, k: int, dtype: DType, upper: bool) -> bool:
+        return True
+
 
 class NumpyBlockProduct(BlockProduct):
     def _guard(self, scales: HostArray | None) -> Verdict:
@@ -81,7 +86,7 @@ class NumpyBlockProduct(BlockProduct):
         inverses = None if scales is None else 1 / scales
         self._panels = _Panel(a, a.array, scales), _Panel(b, b.array.T, inverses)
         self._surveys = self._panels[0].survey(), self._panels[1].survey()
-        return verdict_on(*self._surveys, c.dtype, self._normwise, ANY_COST)
+        return verdict_on(*self._surveys, c.dtype, self._normwise, Prices())
 
     def _emulate(self, verdict: Verdict) -> None:
         alpha, a, _, beta, c, *_ = self._product

@@ -20,7 +20,7 @@ from graphmgpu.backends._int8._repair import (
 )
 from graphmgpu.backends._int8._residues import Moduli, moduli_for
 from graphmgpu.program._dtypes import DType
-from graphmgpu.program._emulation import usual_moduli
+from graphmgpu.program._emulation import Prices, usual_moduli
 
 #: The proof is evaluated in floats. This factor covers 16 roundings in single precision.
 _SAFETY = 1 + 2.0**-20
@@ -161,7 +161,7 @@ def _lowest_bit(parts: HostArray) -> HostArray:
     return np.asarray(lowest.min(axis=(0, 2), where=bits != 0, initial=_NO_BIT))
 
 
-def verdict_on(a: Survey, b: Survey, dtype: DType, normwise: bool, worth: float) -> Verdict:
+def verdict_on(a: Survey, b: Survey, dtype: DType, normwise: bool, prices: Prices) -> Verdict:
     """The cheapest way to keep every emulated entry's error within 4 √k u times its yardstick.
 
     The real and the imaginary part of a complex product are each a sum of two real products, with
@@ -190,7 +190,9 @@ def verdict_on(a: Survey, b: Survey, dtype: DType, normwise: bool, worth: float)
         need = count + 1 if count < len(moduli) else NO_PROOF
         rows[(failed & row_is_blamed).any(axis=1)] = need
         columns[(failed & ~row_is_blamed).any(axis=0)] = need
-    verdict = cheapest(np.maximum(rows, a.unusable), np.maximum(columns, b.unusable), counts, worth)
+    verdict = cheapest(
+        np.maximum(rows, a.unusable), np.maximum(columns, b.unusable), counts, prices
+    )
     if not (a.sizes.nonzero.any() and b.sizes.nonzero.any()):
         return verdict
     lowest, highest = (sum(end(x.norm_exponents) for x in (a, b)) for end in (min, max))

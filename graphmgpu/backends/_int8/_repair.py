@@ -9,7 +9,7 @@ import numpy as np
 from graphmgpu.backends._base import HostArray, Stream, Tile
 from graphmgpu.backends._engine import Product
 from graphmgpu.program._dtypes import INDEX, DType
-from graphmgpu.program._emulation import EMULATED
+from graphmgpu.program._emulation import EMULATED, Prices
 
 #: What a line of the result, which is a row or a column, needs if no number of moduli serves it.
 #: The CUDA kernels repeat these numbers.
@@ -19,12 +19,7 @@ REASONS = {
     OUT_OF_RANGE: "values were too near to overflow or underflow",
     NOT_FINITE: "an operand has NaN or infinity",
 }
-#: With this worth of a native product, as little as possible is repaired, whatever that costs.
-ANY_COST = 1e9
 
-#: However few the rows or the columns are, their repair reads a whole operand. That takes about
-#: this part of a modulus's time.
-_LEAST_REPAIR = 0.5
 #: Gathering and scattering make a repaired line take so many times as long as a native one.
 _REPAIR_SLOWNESS = 1.1
 _ALIGNMENT = 256
@@ -63,14 +58,16 @@ def refusal(reason: int) -> Verdict:
     return Verdict(0, inf, reason=reason)
 
 
-def cheapest(rows: HostArray, columns: HostArray, counts: range, worth: float) -> Verdict:
-    """Weighs more moduli against more repair, where a native product costs `worth` moduli."""
+def cheapest(rows: HostArray, columns: HostArray, counts: range, prices: Prices) -> Verdict:
+    """Weighs more moduli against more repair."""
     # For each count, the share of the rows and of the columns that need more.
     tallies = (np.bincount(needs, minlength=NOT_FINITE + 1) for needs in (rows, columns))
     failing = np.array([1 - each.cumsum()[counts] / each.sum() for each in tallies])
-    repairs = _REPAIR_SLOWNESS * worth * failing.sum(axis=0) + _LEAST_REPAIR * (failing > 0).sum(0)
+    repairs = (_REPAIR_SLOWNESS * prices.native * failing + prices.repair * (failing > 0)).sum(
+        axis=0
+    )
     costs = np.array(counts) + repairs
-    if not len(counts) or costs.min() > worth:
+    if not len(counts) or costs.min() > prices.native:
         return refusal(max(NO_PROOF, int(rows.max()), int(columns.max())))
     return Verdict(counts[costs.argmin()], float(costs.min()), rows, columns)
 

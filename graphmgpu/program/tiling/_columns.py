@@ -107,13 +107,13 @@ def for_lu(options: Options, a: Operand) -> Tiling:
     # On a lone GPU, a matrix of moderate size is factored fastest by one call.
     alone = machine.cuda and machine.workers == 1 and options.on_device and not options.tile
     one_call = one_call or (alone and max(m, n) <= 2 * usual_side(machine))
-    if not one_call and m >= n and (wide := _with_ample_room(options, m, n)):
-        return wide
-    choices = [given(m + 1, (0, n))] * one_call
-    # If a whole block column can be copied, the host need not wait for the pivots of its parts.
-    for each in *choices, tiling:
-        reach = 1 if len(each.inner) == 2 else each.staging.reach  # a lone one has no updates
-        staging = each.staging._replace(lu_panel=each.staging.depth, reach=reach)
-        if _fits(options, in_one_panel := each._replace(staging=staging)):
-            return in_one_panel
-    return tiling
+    whole = _in_one_panel(options, given(m + 1, (0, n))) if one_call else None
+    wide = _with_ample_room(options, m, n) if m >= n and len(tiling.inner) > 2 else None
+    return whole or wide or _in_one_panel(options, tiling) or tiling
+
+
+def _in_one_panel(options: Options, tiling: Tiling) -> Tiling | None:
+    """If a whole block column can be copied, the host need not wait for the pivots of its parts."""
+    reach = 1 if len(tiling.inner) == 2 else tiling.staging.reach  # a lone one has no updates
+    staging = tiling.staging._replace(lu_panel=tiling.staging.depth, reach=reach)
+    return copied if _fits(options, copied := tiling._replace(staging=staging)) else None

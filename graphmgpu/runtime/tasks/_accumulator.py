@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from graphmgpu.backends import _halving
 from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._engine import Product, ProductOperand
 from graphmgpu.program._dtypes import DType, Scalar
@@ -167,24 +168,29 @@ class Accumulator:
         """buffer[rows] = inv(triangle) @ buffer[rows], for the step's rows."""
         self._load(rows := slice(step.rows.start, step.rows.stop))
         with self._restorers[0].restored(triangle, step.a.matrix.on_device) as triangle:
-            self._solve(self.buffer[rows], triangle, step.lower, step.unit)
+            self._solve(self.buffer[rows], triangle, step)
 
-    def _solve(self, x: Tile, triangle: BlockView, lower: bool, unit: bool) -> None:
+    def _solve(self, x: Tile, triangle: BlockView, step: Trsm) -> None:
+        _, _, lower, unit, normwise = step
         panel = min(self.staging.depth, self.staging.reach)
-        step = len(x) if self._at_once(self.left, triangle) else panel
-        for block in _cuts(len(x), step)[:: 1 if lower else -1]:
-            column = triangle if step == len(x) else triangle.cut(1, block)
-            diagonal = triangle if step == len(x) else column.cut(0, block)
+        size = len(x) if self._at_once(self.left, triangle) else panel
+        for block in _cuts(len(x), size)[:: 1 if lower else -1]:
+            column = triangle if size == len(x) else triangle.cut(1, block)
+            diagonal = triangle if size == len(x) else column.cut(0, block)
             with self.left.load(diagonal) as a, self.queue.computing() as compute:
-                self.queue.emulation.update(self._engine.solve(compute, a, x[block], lower, unit))
+                flops = _halving.solve(self._engine, compute, a, x[block], lower, unit, normwise)
+            self.queue.emulation.update(flops)
             rest = slice(block.stop, None) if lower else slice(block.start)
             if len(x[rest]):
-                self._gemm(x[rest], -1, column.cut(0, rest), BlockView.of(x[block]))
+                self._gemm(
+                    x[rest], -1, column.cut(0, rest), BlockView.of(x[block]), normwise=normwise
+                )
 
     def eliminate(self, compute: Stream, panel: Tile, rest: Tile) -> None:
         """Update a part of the buffer that lies to the right of a panel of its LU."""
         size, flops = panel.shape[1], self.queue.emulation
-        flops.update(self._engine.solve(compute, panel[:size], upper := rest[:size], True, True))
+        upper = rest[:size]
+        flops.update(_halving.solve(self._engine, compute, panel[:size], upper, True, True))
         if len(panel) > size:
             a, b = ProductOperand(panel[size:]), ProductOperand(upper)
             flops.update(self._engine.multiply(compute, Product(-1, a, b, 1, rest[size:])))
@@ -194,9 +200,12 @@ class Accumulator:
         queue = self.queue
         queue.hurry()
         with queue.computing() as compute:
-            status = compute.potrf(self.buffer, queue.empty)
-        if failed := int(queue.read_back(status)[0]):
-            raise indefinite(first_row + failed - 1)
+            parts = _halving.cholesky(
+                self._engine, compute, self.buffer, queue.empty, queue.emulation
+            )
+        for top, status in parts:
+            if failed := int(queue.read_back(status)[0]):
+                raise indefinite(first_row + top + failed - 1)
 
     def mirror(self, lower: bool, mirroring: Mirroring) -> None:
         self.settle()

@@ -17,6 +17,7 @@ from graphmgpu.backends._int8._repair import Verdict, cheapest
 from graphmgpu.program._blocking import HEADER_BYTES, Extents, magnitude_planes
 from graphmgpu.program._emulation import (
     SIDE_UNIT,
+    Prices,
     most_moduli,
     padded,
     products_per_modulus,
@@ -32,7 +33,7 @@ class Method(NamedTuple):
     levels: int  # of Strassen's scheme
     normwise: bool
     spacing: int  # the guard's product takes one part in so many of the inner dimension
-    worth: float  # the time of a native product, in units of one modulus's
+    prices: Prices
 
 
 class _Label:
@@ -59,9 +60,9 @@ class CudaBlockProduct(BlockProduct):
         """Most blocks need about the usual moduli. The kernels that make the residues find that
         number on the device, so they run while this thread waits for it and queues the products.
         """
-        workspace, dtype, worth = self._workspace, self._c.dtype, self._method.worth
+        workspace, dtype, prices = self._workspace, self._c.dtype, self._method.prices
         self._survey(scales)
-        most = min(most_moduli(dtype), int(worth))
+        most = min(most_moduli(dtype), int(prices.native))
         ready, needs = min(most, usual_moduli(dtype) + 1), workspace.address + NEEDS
         self._prove(most, needs)
         arguments = *self._surveys, ready, needs, workspace.address, workspace.pinned.ptr
@@ -80,7 +81,7 @@ class CudaBlockProduct(BlockProduct):
             self._needs = np.frombuffer(workspace.pinned, np.uint8, self._a.rows + self._b.rows, 16)
             (m, n), order = self._c.shape, -1 if self._transposed else 1
             rows, columns = (self._needs[:m], self._needs[self._a.rows :][:n])[::order]
-            verdict = cheapest(rows.copy(), columns.copy(), range(least, most + 1), worth)
+            verdict = cheapest(rows.copy(), columns.copy(), range(least, most + 1), prices)
         return within_range(verdict, lowest, highest, dtype)
 
     def _survey(self, scales: HostArray | None) -> None:
@@ -162,7 +163,7 @@ class CudaBlockProduct(BlockProduct):
         join, kinds = _kernels.joiner(c.dtype, count), 7**levels * products_per_modulus(c.dtype)
         for top, left, a, b in self._bands(Panel.residues):
             self._multiplier.multiply(a, b, count, kinds, self._results, self._is_complex)
-            planes = self._results, a.rows * b.rows, b.rows, levels, 7**levels, count
+            planes = self._results, a.rows * b.rows, b.rows, levels, 7**levels
             arguments = *planes, *self._surveys, needs, top, left, *target
             join((4**levels, -(-b.rows // _SPAN), a.rows), (256,), arguments)
 

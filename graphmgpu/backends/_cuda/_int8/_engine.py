@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache
 from itertools import pairwise, starmap
 from itertools import product as combinations
 from threading import Lock
@@ -16,19 +16,16 @@ from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._cuda._int8 import _speeds
 from graphmgpu.backends._cuda._int8._block import CudaBlockProduct, Method
 from graphmgpu.backends._cuda._int8._panel import Workspace
-from graphmgpu.backends._engine import Engine, Product, ProductOperand, Room
-from graphmgpu.backends._int8._repair import ANY_COST
-from graphmgpu.backends._substitution import solve_by_halves
+from graphmgpu.backends._engine import Engine, Product, Room
 from graphmgpu.program._blocking import Extents, best_block, rounded_workspace
-from graphmgpu.program._dtypes import Arithmetic, DType, Scalar
+from graphmgpu.program._dtypes import Arithmetic, DType
 from graphmgpu.program._emulation import (
     NO_ROOM,
-    SIDE_UNIT,
     SLOWER,
+    Prices,
     Speeds,
     guard_spacing,
     may_pay,
-    padded,
 )
 from graphmgpu.program.tiling._edges import regular
 
@@ -101,7 +98,7 @@ class CudaInt8Engine(Engine):
             return super().multiply(stream, product)
         whole = _extents_of(product)
         try:
-            if not self._pays(stream, whole, c.dtype, product.upper):
+            if not self.pays(stream, *whole[:3], c.dtype, product.upper):
                 raise Refusal(SLOWER)
             speeds = self._speeds(stream, c.dtype)
             if not (largest := best_block(whole, c.dtype, self._room.size, speeds, product.upper)):
@@ -115,29 +112,15 @@ class CudaInt8Engine(Engine):
             flops[str(refusal)] = product.flops
         return flops
 
-    def solve(self, stream: Stream, a: Tile, x: Tile, lower: bool, unit: bool) -> Counter[str]:
-        order, flops = len(a), Counter[str]()
-        while (half := padded(order // 2, SIDE_UNIT)) < order > SIDE_UNIT and self._pays(
-            stream, Extents(order - half, x.shape[1], half), x.dtype
-        ):
-            order = half
-
-        def update(alpha: Scalar, left: Tile, right: Tile, beta: Scalar, c: Tile) -> None:
-            product = Product(alpha, ProductOperand(left), ProductOperand(right), beta, c)
-            flops.update(self.multiply(stream, product))
-
-        solve_by_halves(update, partial(stream.trsm, lower=lower, unit=unit), order, a, x, lower)
-        return flops
-
     def _speeds(self, stream: Any, dtype: DType) -> Speeds | None:
         return None if self._always else _speeds.speeds_of(stream, dtype, self._room)
 
-    def _pays(self, stream: Any, extents: Extents, dtype: DType, upper: bool = False) -> bool:
-        speeds = self._speeds(stream, dtype) if may_pay(*extents[:3]) else None
-        return speeds.emulation_pays(*extents[:3], dtype, upper) if speeds else self._always
+    def pays(self, stream: Stream, m: int, n: int, k: int, dtype: DType, upper: bool) -> bool:
+        speeds = self._speeds(stream, dtype) if may_pay(m, n, k) else None
+        return speeds.emulation_pays(m, n, k, dtype, upper) if speeds else self._always
 
     def _method(self, block: Product, levels: int, speeds: Speeds | None) -> Method:
         m, n, k, _ = _extents_of(block)
-        worth = speeds.native_worth(m, n, k, block.c.dtype, levels) if speeds else ANY_COST
+        prices = speeds.prices(m, n, k, block.c.dtype, levels) if speeds else Prices()
         spacing = 1 if self._always else guard_spacing(k)
-        return Method(levels, self._normwise or block.is_normwise, spacing, worth)
+        return Method(levels, self._normwise or block.is_normwise, spacing, prices)

@@ -24,7 +24,7 @@ from graphmgpu.backends._int8._strassen import scheme_of
 from graphmgpu.backends._user_cache import cached
 from graphmgpu.program._blocking import MOST_LEVELS
 from graphmgpu.program._dtypes import DType
-from graphmgpu.program._emulation import most_moduli, usual_moduli
+from graphmgpu.program._emulation import usual_moduli
 
 #: Four stages of three blocks, their barriers, and room to align them.
 HOPPER_SHARED_BYTES = 4 * 3 * 128**2 + 64 + 1024
@@ -74,6 +74,7 @@ def _tables(is_complex: bool) -> str:
     products = [digits_of([prod(some)], some)[:, 0] for some in firsts]
     tables: dict[str, Any] = {
         "unsigned MODULI": moduli,
+        "int NEGATED_MODULI": [-m for m in moduli],
         "double INVERSES": [1 / m for m in moduli],
         "unsigned DIGIT_VALUES": [_digit_values(m, is_complex) for m in moduli],
         "unsigned BIASES": [2**30 // m * m for m in moduli],
@@ -139,10 +140,8 @@ def reducer(is_complex: bool) -> Any:
 
 @cache
 def joiner(dtype: DType, count: int) -> Any:
-    moduli = moduli_for(dtype)[: most_moduli(dtype)]
-    digits = max(2, len(digits_of([0], moduli[:count])))
-    limit = sum(prod(moduli[: at + 1]) < BASE**digits for at in range(len(moduli)))
-    instance = f"join<{_real(dtype)}, {digits}, {limit}>"
+    digits = len(digits_of([0], moduli_for(dtype)[:count]))
+    instance = f"join<{_real(dtype)}, {count}, {digits}>"
     return _module("join.cu", dtype.kind == "c", instance).get_function(instance)
 
 

@@ -29,10 +29,11 @@ constexpr int ZEROS = -(1 << 20);
 // as one of zeros.
 struct Survey {
   Byte* memory;
-  Long rows;
+  unsigned rows;
 
+  __device__ Survey(Byte* memory, Long rows) : memory(memory), rows(rows) {}
   template <typename T>
-  __device__ T& at(Long field, Long i) const { return ((T*)(memory + 4 * field * rows))[i]; }
+  __device__ T& at(unsigned field, unsigned i) const { return *(T*)(memory + (4 * field * rows + unsigned(sizeof(T)) * i)); }
 
   // For each tile of a plane's rows, BLOCK bytes say which of its blocks have any residue but 0.
   __device__ Byte& occupied(Long place) const { return at<Byte>(0, place); }
@@ -58,7 +59,7 @@ struct Survey {
 };
 
 // Where a row of a panel's part, or a row or a column of a product's part, lies in the whole.
-__device__ inline Long uncut(Long index, int cut, int levels) {
+__device__ inline unsigned uncut(unsigned index, int cut, int levels) {
   return ((index / TILE << levels) + cut) * TILE + index % TILE;
 }
 
@@ -73,8 +74,8 @@ struct Terms {
 
 // A tensor core leaves a thread two neighbours out of every eight columns. A product's planes keep
 // each thread's 16 of 64 columns together, so that it can store them at once.
-__device__ inline Long column_at(Long place) {
-  return place & ~63LL | (place & 14) << 2 | (place & 48) >> 3 | place & 1;
+__device__ inline unsigned column_at(unsigned place) {
+  return place & ~63u | (place & 14) << 2 | (place & 48) >> 3 | place & 1;
 }
 
 // A sum of products of residues, at most 2^30 in size, modulo the modulus with this number.
@@ -94,6 +95,20 @@ struct Floored {
   }
   __device__ static float value(unsigned code) {
     return code ? __uint_as_float((code + (126 << 3)) << 20) : 0;
+  }
+};
+
+// Reads global memory at equal steps. The compiler would multiply in 64 bits for each address.
+template <typename T>
+struct Walk {
+  const T* at;
+  Long step_bytes;
+
+  __device__ T next(bool exists = true) {
+    __builtin_assume(__isGlobal(at));
+    const T value = exists ? *at : T{};
+    asm("add.s64 %0, %0, %1;" : "+l"(at) : "l"(step_bytes));
+    return value;
   }
 };
 

@@ -14,10 +14,9 @@ using Entries = Number<double>[SHARE];
 
 // Neighbouring threads read neighbouring entries, whichever way the panel lies in memory.
 struct Place {
-  Long i;
-  int slot;
+  unsigned i, slot;
 
-  __device__ Place(Long stride, Long group) {
+  __device__ Place(Long stride, int group) {
     const int t = threadIdx.x % BLOCK;
     slot = stride == 1 ? t % SLOTS : t % 2 + t / 32 * 2;
     i = group * ROWS + (stride == 1 ? t / SLOTS : t / 2 % ROWS);
@@ -25,7 +24,7 @@ struct Place {
 
   // cuBLAS takes plain rows. Our own product copies whole blocks into shared memory, so they are
   // stored as its tensor cores want them there, with the slots of each row swizzled.
-  __device__ Long offset(Long block, Long blocks, bool tiled) const {
+  __device__ Long offset(unsigned block, unsigned blocks, bool tiled) const {
     if (!tiled) return (i * blocks + block) * BLOCK + slot * SHARE;
     return ((i / BLOCK * blocks + block) * BLOCK + i % BLOCK) * BLOCK + (slot ^ i % 8) * SHARE;
   }
@@ -38,12 +37,13 @@ struct Panel {
   const double* scales;  // of its columns, if it is balanced
 
   // A thread's share of row i, from entry `first` on. The padding is zeros.
-  __device__ void read(Long i, int first, int step, Entries& entries) const {
-    const Number<Real>* from = (const Number<Real>*)x + i * row_stride + first * stride;
+  __device__ void read(unsigned i, int first, int step, Entries& entries) const {
+    using Entry = Number<Real>;
+    Walk<Entry> walk{(const Entry*)x + i * row_stride + first * stride, step * stride * Long(sizeof(Entry))};
     const int length = i < rows ? depth - first : 0;
-    Number<Real> given[SHARE];
+    Entry given[SHARE];
 #pragma unroll
-    for (int e = 0; e < SHARE; ++e) given[e] = e * step < length ? from[e * step * stride] : Number<Real>{};
+    for (int e = 0; e < SHARE; ++e) given[e] = walk.next(e * step < length);
 #pragma unroll
     for (int e = 0; e < SHARE; ++e)
 #pragma unroll
@@ -172,7 +172,7 @@ survey(const void* x, Long row_stride, Long stride, Long rows, Long depth, const
 
 // The grid's second axis runs along the panel's memory, and its third across.
 struct Position {
-  Long group, groups, block, blocks;
+  unsigned group, groups, block, blocks;
   __device__ Position(Long stride)
       : group(stride == 1 ? blockIdx.z : blockIdx.y), groups(stride == 1 ? gridDim.z : gridDim.y),
         block(stride == 1 ? blockIdx.y : blockIdx.z), blocks(stride == 1 ? gridDim.y : gridDim.z) {}
@@ -214,8 +214,8 @@ magnitudes(const void* x, Long row_stride, Long stride, Long rows, Long depth, c
   }
 }
 
-// The residues of the scaled and rounded entries, for `count` moduli. If that is 0, the guard has
-// just left it in `decided`. There is nothing to do if it is 0 there too, or if the planes are
+// The residues of the scaled and rounded entries, for the `given` number of moduli. If that is 0,
+// the guard has just left it in `decided`. There is nothing to do if it is 0 there too, or if the planes are
 // `present` already.
 //
 // The grid's first axis has the products of Strassen's scheme, for each of which a modulus has a
@@ -224,21 +224,22 @@ magnitudes(const void* x, Long row_stride, Long stride, Long rows, Long depth, c
 template <typename Real>
 __global__ void __launch_bounds__(BLOCK)
 residues(const void* x, Long row_stride, Long stride, Long rows, Long depth, const double* scales,
-         Byte* memory, Byte* planes, Long tiled, Long levels, Long side, Long count, const int* decided,
+         Byte* memory, Byte* planes, Long tiled, Long cutting, Long side, Long given, const int* decided,
          Long present) {
-  if (!count) count = *decided;
+  const int levels = cutting, count = given ? given : *decided;
   if (!count || count == present) return;
   const Panel<Real> panel{x, row_stride, stride, rows, depth, scales};
   const Position at(stride);
   const Place place(stride, at.group);
   const Survey survey{memory, at.groups * ROWS << levels};
 
-  // Each part of each integer is high * BASE + low.
+  // Each part of each integer is high * BASE + low. Those of a real float need no high digit.
+  constexpr bool IS_WIDE = sizeof(Number<Real>) > 4;
   double high[SHARE][PARTS] = {}, low[SHARE][PARTS] = {};
 #pragma unroll 1
   for (Terms term(OPERAND_TERMS[levels][side][blockIdx.x]); term.remaining; term.advance()) {
-    const Long i = uncut(place.i, term.index() >> levels, levels);
-    const int block = (at.block << levels) + term.index() % (1 << levels);
+    const unsigned i = uncut(place.i, term.index() >> levels, levels);
+    const int block = (at.block << levels) + (term.index() & (1 << levels) - 1);
     const double scale = term.sign() * power_of_two(survey.shift(count, i));
     const bool unusable = survey.unusable(i);
     Entries entries;
@@ -248,10 +249,9 @@ residues(const void* x, Long row_stride, Long stride, Long rows, Long depth, con
     for (int e = 0; e < SHARE; ++e)
 #pragma unroll
       for (int p = 0; p < PARTS; ++p) {
-        const double scaled = entries[e].part[p] * scale;
-        const double upper = fma(scaled, 1 / BASE, ROUNDER) - ROUNDER;
-        high[e][p] += upper;
-        low[e][p] += (fma(upper, -BASE, scaled) + ROUNDER) - ROUNDER;
+        const double upper = IS_WIDE ? fma(entries[e].part[p], scale * (1 / BASE), ROUNDER) - ROUNDER : 0;
+        if constexpr (IS_WIDE) high[e][p] += upper;
+        low[e][p] += fma(entries[e].part[p], scale, fma(upper, -BASE, ROUNDER)) - ROUNDER;
       }
   }
   // A residue's byte follows from the last byte of each of these digits, and that of a quotient.
@@ -266,7 +266,7 @@ residues(const void* x, Long row_stride, Long stride, Long rows, Long depth, con
       digits[2 * p + 1] = __double2loint(high[e][p] + ROUNDER);
       any |= __double2hiint(low[e][p]) | __double2hiint(high[e][p]);
     }
-    last_bytes[e] = packed(digits[0], digits[1], digits[2], digits[3]);
+    last_bytes[e] = IS_WIDE ? packed(digits[0], digits[1], digits[2], digits[3]) : digits[0];
   }
   if (__any_sync(~0u, any) && threadIdx.x % 32 == 0) survey.occupied(place.i / TILE * BLOCK + at.block) = 1;
 
@@ -276,16 +276,16 @@ residues(const void* x, Long row_stride, Long stride, Long rows, Long depth, con
 #pragma unroll
     for (int root = 0; root < PARTS; ++root) {
       // The four bytes are what each digit counts for, modulo this modulus.
-      const unsigned modulus = MODULI[m], values = DIGIT_VALUES[m][root];
+      const unsigned negated = NEGATED_MODULI[m], values = DIGIT_VALUES[m][root];
       const double inverse = INVERSES[m], base = values >> 8 & 255;
       const double imaginary = values >> 16 & 255, imaginary_base = values >> 24;
       unsigned bytes[SHARE];
 #pragma unroll
       for (int e = 0; e < SHARE; ++e) {
-        double sum = fma(high[e][0], base, low[e][0]);
+        double sum = IS_WIDE ? fma(high[e][0], base, low[e][0]) : low[e][0];
         if constexpr (PARTS == 2) sum = fma(high[e][PARTS - 1], imaginary_base, fma(low[e][PARTS - 1], imaginary, sum));
         const unsigned quotient = __double2loint(fma(sum, inverse, ROUNDER));
-        bytes[e] = __dp4a(last_bytes[e], values, 0u) - quotient * modulus;
+        bytes[e] = IS_WIDE ? __dp4a(last_bytes[e], values, quotient * negated) : quotient * negated + last_bytes[e];
       }
       store(planes + root * at.plane_bytes(), bytes);
     }
