@@ -21,7 +21,10 @@ from graphmgpu.files._problems import made_dense, require_memory
 from graphmgpu.files._replacing import flushing, replacing
 from graphmgpu.files._text import OPENERS
 from graphmgpu.graph._collect import collect, write_tiles
+from graphmgpu.graph._layers import plan_of
 from graphmgpu.graph._loaded import lazy
+from graphmgpu.runtime.dask._context import current_client
+from graphmgpu.runtime.host._mapped import file_behind
 from graphmgpu.runtime.host._targets import Target
 from graphmgpu.runtime.tasks._copies import store_tile
 
@@ -80,11 +83,21 @@ def _fill(pairs: Iterable[tuple[Any, Target | HostArray]]) -> None:
             pending.append((x, target))
         else:
             store_tile(x, target, ())
+    if not (current_client() or any(plan_of(x).clients for x, _ in pending)):
+        pending = [(x, _as_workers_write(target)) for x, target in pending]
     match pending:
         case [(x, np.ndarray() as target)]:
             collect(x, target)  # whose last operation can write there itself
         case [_, *_]:
             write_tiles(*pending)
+
+
+def _as_workers_write(target: Target | HostArray) -> Target | HostArray:
+    """By system calls. A write to a map marks up to megabytes around it as changed, so the disk
+    would get each row again for every tile that has a part of it.
+    """
+    file = file_behind(target, writable=True) if isinstance(target, np.ndarray) else None
+    return file[...] if file else target
 
 
 def _write_group(path: Path, kind: str, arrays: dict[str, Any]) -> None:

@@ -286,6 +286,22 @@ def test_loading_ten_times_as_much_takes_at_most_ten_times_the_memory(
     assert peaks[1] <= (2 if kind in BINARY else 10) * peaks[0]
 
 
+@pytest.mark.parametrize("kind", ["npy", "npz"])
+def test_tiles_are_saved_by_system_calls_with_no_cluster_too(kind, tmp_path, alone, monkeypatch):
+    written, move = [], _host.move_rows
+
+    def counted(descriptor, offset, pitch, rows, write, compiled):
+        written.append(rows.nbytes * write)
+        move(descriptor, offset, pitch, rows, write, compiled)
+
+    monkeypatch.setattr(_host, "move_rows", counted)
+    a = random((512, 512))
+    x = gm.matmul(a, a, tile=256)
+    gm.save(path := tmp_path / f"c.{kind}", x if kind == "npy" else {"x": x, "y": x + 1})
+    assert sum(written) == a.nbytes * (1 if kind == "npy" else 2)
+    np.testing.assert_allclose(np.load(path) if kind == "npy" else np.load(path)["x"], a @ a, 1e-8)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_copies_to_and_from_any_view_of_a_file(compiled, tmp_path, monkeypatch):
     monkeypatch.setattr(_host, "_COPY_THREADS", 4)
