@@ -13,12 +13,13 @@ from graphmgpu.algorithms._sketches import noise_in, size_of_pass
 from graphmgpu.kernels._bands import band_product, band_sums
 from graphmgpu.kernels._decompositions import on_copies
 from graphmgpu.kernels._ranges import column_sizes
+from graphmgpu.program._blocking import Extents
 from graphmgpu.program._machine import running_bytes
 from graphmgpu.program._matrix import Block, spans_of
 from graphmgpu.program._operand import Operand
 from graphmgpu.program._program import Program
 from graphmgpu.program._steps import Effort, Value
-from graphmgpu.program.passes._memory import engine_bytes
+from graphmgpu.program.passes._memory import engine_bytes, planned_workspace
 from graphmgpu.program.tiling._dense import for_bands, for_pass
 from graphmgpu.program.tiling._edges import Edges, Tiling, regular, widest
 
@@ -56,7 +57,9 @@ class _Bands:
         self.at_once = max(1, min(machine.lanes, running_bytes(machine.budget) // self._scratch))
         engine = engine_bytes(p, p.tilings[p.results[0].label])
         engine = max(engine - self.at_once * self._scratch, min(engine, machine.budget // 16))
-        self.settings = machine.arithmetic, engine
+        gram, division = Extents(n, n, widest(rows)), Extents(n, widest(rows), n)
+        self._workspace = planned_workspace(p, engine, gram, division)
+        self.settings = machine.arithmetic, engine, self._workspace
 
     def blocks(self, i: range) -> tuple[Any, ...]:
         """Those of the kernels' `Band`."""
@@ -74,7 +77,8 @@ class _Bands:
         """`flops` are for each entry of the band, beside those of its division."""
         dtype, n = self._p.options.dtype, self._A.operand.shape[1]
         flops = (flops + n * bool(self._divisor)) * (4 if dtype.kind == "c" else 1)
-        return Effort(len(i) * n * flops, 2 * len(i) * n * dtype.itemsize, self._scratch)
+        touched = 2 * len(i) * n * dtype.itemsize
+        return Effort(len(i) * n * flops, touched, self._scratch, workspace=self._workspace)
 
 
 def sums(

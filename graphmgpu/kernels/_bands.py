@@ -33,7 +33,8 @@ class Band(NamedTuple):
     """
 
     arithmetic: Arithmetic
-    engine_bytes: int
+    engine_bytes: int  # this and the next are as in `Staging`
+    workspace: int
     rows: LazyView
     divisor: LazyView | None
     noise: LazyView | None  # for as many first rows
@@ -46,7 +47,7 @@ class _Rows:
 
     def __init__(self, queue: Queue, form: Form, band: Band) -> None:
         self._queue, self._band, self._dtype = queue, band, form.dtype
-        room = queue.room(band.engine_bytes)
+        room = queue.room(band.engine_bytes, band.workspace)
         self._engine: Engine = queue.backend.engine_for(band.arithmetic, form.dtype, room)
         self._divisor = band.divisor if band.needed is None or joined(band.needed) else None
         self.values = (
@@ -119,7 +120,7 @@ def _mend_diagonal(stream: Stream, x: Tile, sums: Tile, drifted: Tile) -> Tile:
 @np.errstate(all="ignore")
 def band_sums(
     form: Form,
-    settings: tuple[Arithmetic, int],
+    settings: tuple[Arithmetic, int, int],
     b: LazyView | None,
     x: LazyView | None,
     *rest: Tile,
@@ -176,7 +177,7 @@ def _added(queue: Queue, own: Tile, others: tuple[Tile, ...]) -> Tile:
 
 @np.errstate(all="ignore")
 def band_product(
-    form: Form, settings: tuple[Arithmetic, int], y: LazyView, *blocks: LazyView
+    form: Form, settings: tuple[Arithmetic, int, int], y: LazyView, *blocks: LazyView
 ) -> Tile:
     """A band's rows of B y."""
     with device(form.on_device).queue() as queue:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from math import ceil, prod
 
-from graphmgpu.program import _emulation, _steps
+from graphmgpu.program import _steps
 from graphmgpu.program._blocking import Extents, best_block, seconds_in
 from graphmgpu.program._dtypes import DType, accumulator_dtype
 from graphmgpu.program._emulation import EMULATED, NO_ROOM, SIDE_UNIT, SLOWER, Speeds
@@ -51,6 +51,8 @@ class Costs:
             entries, launches = self._step(work, step, shape, staging, item)
             touched, kernels = touched + item * entries, kernels + launches
             emulated += self._emulate(work, task, step)
+            if isinstance(step, Gemm | Trsm | Potrf | Getrf):
+                work.workspace = staging.workspace
         work.flops *= 4 if wide.kind == "c" else 1
         self._kernels(work, form.dtype, touched, kernels, emulated)
 
@@ -109,8 +111,6 @@ class Costs:
         always, room = task.arithmetic == "emulated", task.staging.engine_bytes
         for count, whole in _products(task, step):
             (m, n, k, _), way = whole, SLOWER
-            if always or _emulation.may_pay(m, n, k):  # the worker's own rates may differ
-                work.workspace = task.staging.workspace
             if always or speeds.emulation_pays(m, n, k, dtype, upper):
                 block = best_block(whole, dtype, room, None if always else speeds, upper)
                 way = EMULATED if block else NO_ROOM
@@ -134,7 +134,7 @@ class Costs:
             return
         self._result(work, form, size)
         work.flops, work.tail = effort.flops, effort.tail
-        work.buffers += effort.scratch
+        work.buffers, work.workspace = work.buffers + effort.scratch, effort.workspace
         work.upload = self._cuda * (effort.upload + from_host)
         for block in call.arguments:
             self._read(work, block, prod(block.shape) * block.matrix.itemsize)

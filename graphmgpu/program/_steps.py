@@ -165,6 +165,7 @@ class Effort(NamedTuple):
     upload: int = 0  # bytes that it uploads beside the blocks that it reads
     tail: float = 1  # the part of its download that follows its last kernel
     caveat: str | None = None  # what a prediction should say of this estimate
+    workspace: int = 0  # bytes for its emulated products
 
 
 class Whole(NamedTuple):

@@ -147,10 +147,11 @@ def test_the_workspace_keeps_to_the_budget_and_is_given_back(budget, n):
 
     a = random((n, n))
     with cluster_of("cuda", 1, budget, arithmetic="emulated") as cluster:
+        predicted = gm.explain(gm.matmul(a, a))
         with gm.profile() as p:
             c = gm.to_numpy(gm.matmul(a, a))
         assert p.devices[0].emulated_flops == p.devices[0].flops
-        assert p.devices[0].peak_bytes <= budget
+        assert p.devices[0].peak_bytes <= predicted.peak_bytes <= budget
         assert max(cluster.client.run(in_use).values()) < 2**20
     np.testing.assert_allclose(c, a @ a, rtol=0, atol=1e-11)
 

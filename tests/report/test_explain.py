@@ -232,10 +232,10 @@ def test_bad_arguments():
 
 @pytest.mark.parametrize(
     ("dtype", "products"),
-    [  # each level of Strassen's scheme that there is room for leaves 7/8
-        ("float64", 14 * 7 / 8 + 1 / 4),
-        ("float32", 7 * (7 / 8) ** 2 + 1 / 4),
-        ("complex128", 2 * 15 * 7 / 8 + 5 / 4),
+    [  # each level of Strassen's scheme that there is room for leaves 7/8, and stores more tiles
+        ("float64", 14 * 7 / 8 * (1 + 384 / 16384) + 1 / 4),
+        ("float32", 7 * (7 / 8) ** 2 * (1 + 3 * 384 / 16384) + 1 / 4),
+        ("complex128", 2 * 15 * 7 / 8 * (1 + 384 / 8192) + 5 / 4),
     ],
 )
 def test_an_emulated_product_takes_an_int8_product_for_each_modulus_and_the_guard(dtype, products):
@@ -245,6 +245,15 @@ def test_an_emulated_product_takes_an_int8_product_for_each_modulus_and_the_guar
     predicted = on_described(x, hardware, tile_again=False)
     assert 1 < predicted.seconds / (products * 2 * n**3 / 100e12) < 1.1
     assert "emulated" in str(predicted)
+
+
+def test_the_peak_counts_the_workspace_of_emulation():
+    def peak(arithmetic):
+        hardware = described({"hardware": {"int8": "1400 TOP/s"}, "arithmetic": arithmetic})
+        x = imagined_job("matmul", 4096, 4096, np.dtype(float), True, hardware.machine)
+        return on_described(x, hardware, tile_again=False).peak_bytes
+
+    assert 3 * 14 * 4096**2 < peak("auto") - peak("native") <= 2**31
 
 
 def test_a_prediction_says_why_products_are_not_emulated():

@@ -3,6 +3,7 @@
 from math import ceil, prod
 
 from graphmgpu.program._blocking import Extents, workspace_for
+from graphmgpu.program._emulation import may_pay
 from graphmgpu.program._machine import running_bytes, stored_bytes, workspace_bytes
 from graphmgpu.program._matrix import TiledMatrix
 from graphmgpu.program._program import MatrixSteps, Program
@@ -32,6 +33,16 @@ def engine_bytes(program: Program, tiling: Tiling, replica_bytes: int = 0) -> in
     held, sixteenth = min(tiles, tiles // machine.workers + replica_bytes), machine.budget // 16
     spare = max(left - held - sixteenth, min(left, sixteenth), 0)
     return min(spare, machine.budget // 3, _LARGEST_ENGINE_BYTES)
+
+
+def planned_workspace(program: Program, room: int, *largest: Extents) -> int:
+    """The part of that room which emulating these products takes, and any smaller ones."""
+    machine, dtype = program.options.machine, program.options.dtype
+    if not machine.cuda or machine.arithmetic == "native" or dtype.char not in "fdFD":
+        return 0
+    always = machine.arithmetic == "emulated"
+    emulated = (x for x in largest if may_pay(*x[:3]) or (always and all(x[:3])))
+    return max((workspace_for(x, dtype, room) for x in emulated), default=0)
 
 
 class MemoryBudget:
@@ -75,13 +86,13 @@ class MemoryBudget:
         #: By rank, the bytes that it may hold of other workers' tiles. Empty if dask decides that.
         self.replica_bytes = [each.replica_bytes(on_device, own, kept) for each in ranks if limited]
         engine = engine_bytes(program, tiling, max(self.replica_bytes, default=0))
-        engine, dtype = engine * machine.cuda, result.operand.dtype
-        staging = tiling.staging._replace(engine_bytes=engine)
-        depth = staging.depth if staging.streamed else widest(tiling.inner)
-        if engine and not stack and dtype.char in "fdFD" and rows * columns * depth:
-            workspace = workspace_for(Extents(rows, columns, depth), dtype, engine)
-            staging = staging._replace(workspace=workspace)
-        self.staging = staging
+        depth = tiling.staging.depth if tiling.staging.streamed else widest(tiling.inner)
+        workspace = (
+            0 if stack else planned_workspace(program, engine, Extents(rows, columns, depth))
+        )
+        self.staging = tiling.staging._replace(
+            engine_bytes=engine * machine.cuda, workspace=workspace
+        )
 
     def _keeps_its_factors(self, live: float) -> bool:
         """Tiles of the result that stay in memory anyway cost a task nothing to hold."""
