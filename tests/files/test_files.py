@@ -5,7 +5,6 @@ import io
 import os
 import pickle
 import resource
-import sys
 import tracemalloc
 import zipfile
 
@@ -307,7 +306,6 @@ def test_copies_to_and_from_any_view_of_a_file(compiled, tmp_path, monkeypatch):
     monkeypatch.setattr(_host, "_COPY_THREADS", 4)
     monkeypatch.setattr(_host, "_COMPILED_FROM_BYTES", 0 if compiled else 2**60)
     monkeypatch.setattr(_host.private_pool, "limit", 0)
-    monkeypatch.setitem(sys.modules, "numba", None)  # which takes too long to start
     a = random((900, 700))
     on_disk = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "f8", a.shape)
     whole = file_behind(on_disk, writable=True)[...]
