@@ -47,6 +47,9 @@ class Extents(NamedTuple):
         m, n, k = (padded(x, unit << self.levels) for x, unit in zip(self[:3], units, strict=True))
         return Extents(m, n, k, self.levels)
 
+    def plain(self) -> "Extents":
+        return self._replace(levels=0)
+
     def halved(self) -> "Extents":
         """The depth is kept the longest, as a shallow product spends its time on its result."""
         longest = max(range(3), key=self.__getitem__)

@@ -132,7 +132,7 @@ class Speeds(NamedTuple):
         gain = self.native_seconds(m, n, k, dtype) / emulated
         return min(m, n, k) >= SHORTEST and gain >= _LEAST_GAIN
 
-    def prices(self, m: int, n: int, k: int, dtype: DType, levels: int) -> Prices:
-        none, one = (self.emulated_seconds(m, n, k, dtype, count, levels) for count in (0, 1))
+    def prices(self, m: int, n: int, k: int, dtype: DType) -> Prices:
+        none, one = (self.emulated_seconds(m, n, k, dtype, count) for count in (0, 1))
         repair = 2 * max(m, n) * k * dtype.itemsize / self.memory + 2 * _LAUNCH_SECONDS
         return Prices(self.native_seconds(m, n, k, dtype) / (one - none), repair / (one - none))

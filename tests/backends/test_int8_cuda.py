@@ -152,6 +152,18 @@ def test_blocks_of_zeros_are_skipped_in_bands(cupy, run, dtype, monkeypatch):
     np.testing.assert_array_equal(c.get(), a @ b)
 
 
+def test_without_free_memory_for_strassens_scheme_the_bits_are_the_same(cupy, run, monkeypatch):
+    from graphmgpu.backends._cuda import _memory
+
+    a, b = cupy.asarray(random((300, 200))), cupy.asarray(random((200, 520), seed=1))
+    tight, ample = cupy.empty((2, 300, 520))
+    with monkeypatch.context() as patch:
+        patch.setattr(_memory, "is_free", lambda size: False)
+        assert set(run(1, a, b, 0, tight)) == {EMULATED}
+    assert set(run(1, a, b, 0, ample)) == {EMULATED}
+    np.testing.assert_array_equal(tight.get(), ample.get())
+
+
 def test_a_kept_panel_is_converted_again_for_other_moduli(cupy, run):
     rng, labels = np.random.default_rng(0), {}
     a = rng.integers(-3, 4, (40, 90)).astype(float)

@@ -117,6 +117,11 @@ def used_bytes() -> int:
     return int(cupy.get_default_memory_pool().used_bytes())
 
 
+def is_free(size: int) -> bool:
+    """The driver is slow to ask, and need not be if the pool's idle blocks suffice."""
+    return bool(size <= cupy.get_default_memory_pool().free_bytes() or size <= free_bytes())
+
+
 def free_bytes() -> int:
     """What the pool could still supply on the current device."""
     pool = cupy.get_default_memory_pool()

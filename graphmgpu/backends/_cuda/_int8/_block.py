@@ -169,4 +169,4 @@ class CudaBlockProduct(BlockProduct):
 
     def _spare_memory(self) -> Tile:
         self._workspace.panels = []
-        return self._workspace.memory[HEADER_BYTES : self._extents.workspace(self._c.dtype)]
+        return self._workspace.memory[HEADER_BYTES : self._extents.plain().workspace(self._c.dtype)]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise, starmap
 from itertools import product as combinations
@@ -12,7 +12,8 @@ from weakref import ref
 
 import numpy as np
 
-from graphmgpu.backends._base import Stream, Tile
+from graphmgpu.backends._base import Stream
+from graphmgpu.backends._cuda import _memory
 from graphmgpu.backends._cuda._int8 import _speeds
 from graphmgpu.backends._cuda._int8._block import CudaBlockProduct, Method
 from graphmgpu.backends._cuda._int8._panel import Workspace
@@ -49,15 +50,22 @@ class SharedWorkspace:
         self._last_use: Any = None
 
     @contextmanager
-    def taken(self, stream: Stream, size: int, room: Room) -> Iterator[Workspace]:
-        """For work on this stream, which follows that of any other in it."""
+    def taken(self, stream: Stream, least: int, wanted: int, room: Room) -> Iterator[Workspace]:
+        """For work on this stream, which follows that of any other in it. Tiles are spilled to
+        make room for the `least` bytes, but not for more.
+        """
         with self._lock:
             if self._last_use:
                 stream.follow(self._last_use)
             workspace = self._current()
-            if workspace is None or workspace.memory.nbytes < size:
-                workspace = stream.call(Workspace, _allocated(size, room))
+            present = workspace.memory.nbytes if workspace else 0
+            if present < wanted and (size := _free_size(wanted, room) or least) > present:
+                try:
+                    workspace = stream.call(Workspace, room.empty((size,), np.dtype(np.uint8)))
+                except MemoryError:
+                    raise Refusal(NO_ROOM) from None
                 self._current = ref(workspace)
+            assert workspace
             room.keep(workspace)
             try:
                 yield workspace
@@ -65,12 +73,12 @@ class SharedWorkspace:
                 self._last_use = stream.record()
 
 
-def _allocated(size: int, room: Room) -> Tile:
-    """As much as the plan has counted, so that no later product needs another workspace."""
-    for each in sorted({max(size, room.planned), size}, reverse=True):
-        with suppress(MemoryError):
-            return room.empty((rounded_workspace(each, room.size),), np.dtype(np.uint8))
-    raise Refusal(NO_ROOM)
+def _free_size(wanted: int, room: Room) -> int | None:
+    """What the plan has counted, so that no later product needs another workspace, or else what
+    this one wants. None says that neither is free.
+    """
+    sizes = (rounded_workspace(size, room.size) for size in (max(wanted, room.planned), wanted))
+    return next(filter(_memory.is_free, sizes), None)
 
 
 def _blocks(product: Product, largest: Extents) -> Iterator[Product]:
@@ -103,9 +111,12 @@ class CudaInt8Engine(Engine):
             speeds = self._speeds(stream, c.dtype)
             if not (largest := best_block(whole, c.dtype, self._room.size, speeds, product.upper)):
                 raise Refusal(NO_ROOM)
-            with self._shared.taken(stream, largest.workspace(c.dtype), self._room) as workspace:
+            least, wanted = (x.workspace(c.dtype) for x in (largest.plain(), largest))
+            with self._shared.taken(stream, least, wanted, self._room) as workspace:
+                # The levels change no bit of the result, so free memory may have a say in them.
+                levels = largest.levels if workspace.memory.nbytes >= wanted else 0
                 for block in _blocks(product, largest):
-                    method = self._method(block, largest.levels, speeds)
+                    method = self._method(block, levels, speeds)
                     flops += stream.call(CudaBlockProduct(stream, block, workspace, method).run)
         except Refusal as refusal:  # of all blocks, before any has begun
             super().multiply(stream, product)
@@ -121,6 +132,6 @@ class CudaInt8Engine(Engine):
 
     def _method(self, block: Product, levels: int, speeds: Speeds | None) -> Method:
         m, n, k, _ = _extents_of(block)
-        prices = speeds.prices(m, n, k, block.c.dtype, levels) if speeds else Prices()
+        prices = speeds.prices(m, n, k, block.c.dtype) if speeds else Prices()
         spacing = 1 if self._always else guard_spacing(k)
         return Method(levels, self._normwise or block.is_normwise, spacing, prices)
