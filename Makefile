@@ -86,7 +86,7 @@ memcheck: $(INSTALLED)
 	compute-sanitizer --tool memcheck --error-exitcode 1 $(VENV)/bin/python -m pytest --no-pool \
 	  -k "sparse and not (cpu or cuda or pool or fills)" $(ARGS)
 	compute-sanitizer --tool memcheck --error-exitcode 1 $(VENV)/bin/python -m pytest --no-pool \
-	  tests/backends/test_int8_cuda.py tests/backends/test_small_solve.py \
+	  tests/backends/test_int8_cuda.py tests/backends/test_small_solve.py tests/backends/test_panel_lu.py \
 	  tests/backends/test_gpu.py::test_the_order_of_rows_after_swaps $(ARGS)
 
 lint: $(INSTALLED)
