@@ -275,6 +275,19 @@ def test_a_graded_inner_dimension_is_balanced(strassen, dtype):
     assert_within_bound(c, a, b)
 
 
+def test_a_few_odd_rows_and_columns_do_not_defeat_balancing(where, repaired):
+    grades = np.exp2(np.random.default_rng(0).integers(-30, 30, 100))
+    a, b = random((128, 100)) * grades, random((100, 16), seed=1) / grades[:, None]
+    a[3], a[20] = np.nan, 1e3 * random(100, seed=2)
+    a[:, 5], b[5] = 1e25, 0
+    assert assert_emulated_or_native(a, b, repaired) >= 126 / 128
+
+
+def test_a_native_block_has_the_reason_of_most_of_its_lines():
+    rows = np.array([NO_PROOF] * 9 + [_repair.NOT_FINITE])
+    assert cheapest(rows, np.zeros(5, int), range(14, 21), Prices()).reason == NO_PROOF
+
+
 def test_balancing_keeps_an_entry_that_it_would_scale_to_zero(where, repaired):
     grades = np.logspace(-80, 80, 50)
     a, b = random((8, 50)) * grades, random((50, 8), seed=1) / grades[:, None] * 1e-10

@@ -4,8 +4,6 @@ Rounding keeps the largest entries of each row of A and of each column of B. A p
 guard if the small entries of one meet the large entries of the other, and D evens those out.
 """
 
-from functools import partial
-
 import numpy as np
 
 from graphmgpu.backends._base import HostArray, Stream, Tile
@@ -16,6 +14,7 @@ _WIDEST = 300
 #: Balancing is tried only if it is estimated to lower the error bound so many times, which saves
 #: two moduli.
 _LEAST_GAIN = 256
+_GROUPS = 8
 #: A scaled entry that is not zero is raised to this, so that it cannot underflow. That is far below
 #: what rounding changes in any row that the guard accepts. convert.cu repeats it.
 _LEAST_ENTRY = 2.0**-1000
@@ -23,16 +22,14 @@ _LEAST_ENTRY = 2.0**-1000
 
 @np.errstate(all="ignore")
 def balancing(stream: Stream, product: Product) -> HostArray | None:
-    """The diagonal of D, with which each column of A and that row of B have about one 2-norm. None
+    """The diagonal of D, with which each column of A and that row of B are of like size. None
     says that it would not help.
     """
-    p, q = (_column_norms(stream, x) for x in (product.a.array, product.b.array.T))
-    known = (p > 0) & (q > 0) & np.isfinite(p) & np.isfinite(q)
-    exponents = np.where(known, np.rint((np.log2(q) - np.log2(p)) / 2), 0)
-    scales = np.exp2(exponents.clip(-_WIDEST, _WIDEST))
-    p, q, d = p[known], q[known], scales[known]
-    helps = known.any() and _bound(p, q) >= _LEAST_GAIN * _bound(p * d, q / d)
-    return np.asarray(scales) if helps else None
+    p, q = (_column_sizes(stream, x) for x in (product.a.array, product.b.array.T))
+    # What meets only zeros is made as small as it may be.
+    exponents = np.nan_to_num(np.rint((np.log2(q) - np.log2(p)) / 2))
+    scales: HostArray = np.exp2(exponents.clip(-_WIDEST, _WIDEST))
+    return scales if _bound(p, q) > _LEAST_GAIN * _bound(p * scales, q / scales) else None
 
 
 def _bound(a: HostArray, b: HostArray) -> float:
@@ -40,10 +37,19 @@ def _bound(a: HostArray, b: HostArray) -> float:
     return float(np.linalg.norm(a) * b.sum() + a.sum() * np.linalg.norm(b))
 
 
-def _column_norms(stream: Stream, x: Tile) -> HostArray:
-    squares = stream.call(partial(np.sum, axis=0), stream.column_squares(x))
-    stream.download(squares, on_host := np.empty(x.shape[1]))
-    return np.sqrt(on_host)
+def _column_sizes(stream: Stream, x: Tile) -> HostArray:
+    """Each column's least 2-norm in any group of rows in which it is not zero, or else 0. So a few
+    rows that stand out, or have a NaN, do not count.
+    """
+
+    def grouped(squares: Tile) -> Tile:
+        count = min(_GROUPS, len(squares))
+        return squares[: len(squares) // count * count].reshape(-1, count, x.shape[1]).sum(axis=0)
+
+    sums = stream.call(grouped, stream.column_squares(x))
+    stream.download(sums, on_host := np.empty(sums.shape))
+    least = on_host.min(axis=0, where=on_host > 0, initial=np.inf)
+    return np.sqrt(np.where(least < np.inf, least, 0))
 
 
 @np.errstate(all="ignore")

@@ -61,14 +61,14 @@ def refusal(reason: int) -> Verdict:
 def cheapest(rows: HostArray, columns: HostArray, counts: range, prices: Prices) -> Verdict:
     """Weighs more moduli against more repair."""
     # For each count, the share of the rows and of the columns that need more.
-    tallies = (np.bincount(needs, minlength=NOT_FINITE + 1) for needs in (rows, columns))
+    tallies = [np.bincount(needs, minlength=NOT_FINITE + 1) for needs in (rows, columns)]
     failing = np.array([1 - each.cumsum()[counts] / each.sum() for each in tallies])
     repairs = (_REPAIR_SLOWNESS * prices.native * failing + prices.repair * (failing > 0)).sum(
         axis=0
     )
     costs = np.array(counts) + repairs
     if not len(counts) or costs.min() > prices.native:
-        return refusal(max(NO_PROOF, int(rows.max()), int(columns.max())))
+        return refusal(NO_PROOF + int(np.add(*tallies)[NO_PROOF:].argmax()))  # the commonest
     return Verdict(counts[costs.argmin()], float(costs.min()), rows, columns)
 
 
