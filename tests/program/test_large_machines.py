@@ -256,7 +256,7 @@ def test_the_model_fetches_the_most_urgent_input_first():
 
 @pytest.mark.parametrize("n", [70_000, 81_234])
 def test_the_predicted_peak_counts_a_lazy_operand_or_its_factor_but_not_both(n):
-    hardware = described({"workers": 1})
+    hardware = described({"workers": 1, "arithmetic": "native"})  # which takes no workspace
     options = Options(hardware.machine, np.dtype(float))
     a = run(
         "matmul", options, gemm, *(imagined_operand(options, x, True) for x in [(n, 9), (9, n)])
