@@ -31,7 +31,7 @@ _BAND = 2**25
 #: cuBLAS leaves each entry of a product in 32 bits before it is reduced to a byte.
 _SCRATCH = 4
 #: A level of Strassen's scheme is used only if it is estimated to gain this much.
-_LEAST_GAIN = 1.015
+_LEAST_GAIN = 1.045
 
 
 class Extents(NamedTuple):

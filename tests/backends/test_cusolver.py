@@ -29,6 +29,7 @@ def _replace(monkeypatch, name, routine):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_that_is_refused(monkeypatch, name):
+    monkeypatch.setattr("graphmgpu.backends._cuda._panel_lu.CudaPanels.can_factor", lambda a: False)
     _replace(monkeypatch, name, lambda *_: 3)
     with pytest.raises(gm.LinAlgError, match=f"cuSOLVER's {name} has refused.*status 3"):
         gm.wait(CALLS[name](random((9, 9))))

@@ -21,7 +21,7 @@ from graphmgpu.backends._int8._guard import surveyed, verdict_on
 from graphmgpu.backends._int8._repair import NO_PROOF, cheapest
 from graphmgpu.backends._int8._residues import COMPLEX_MODULI, REAL_MODULI, joined, residues_of
 from graphmgpu.program import _blocking
-from graphmgpu.program._emulation import EMULATED, Prices
+from graphmgpu.program._emulation import EMULATED, Prices, most_moduli
 
 pytestmark = [pytest.mark.usefixtures("in_this_process"), pytest.mark.only_on_workers()]
 
@@ -247,6 +247,23 @@ def test_whole_numbers_stay_exact(strassen, dtype, k, seed):
         assert not c.imag.any()
 
 
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_whole_numbers_stay_exact_with_every_number_of_moduli(where, monkeypatch, dtype):
+    rng, run = np.random.default_rng(0), _block.BlockProduct._balanced
+    a, b = (rng.integers(-(2**8), 2**8, (2, 5, 3)) for _ in range(2))
+    x, y = ((parts[0] + 1j * parts[1] if dtype[0] == "c" else parts[0] + 0.0) for parts in (a, b))
+    monkeypatch.setattr(_block, "_TOLERATED", -100)
+    for count in range(3, most_moduli(np.dtype(dtype)) + 1):
+
+        def with_count(block, plain, count=count):
+            return run(block, plain)._replace(moduli=max(count, plain.moduli))
+
+        monkeypatch.setattr(_block.BlockProduct, "_balanced", with_count)
+        c, share = product(x, y.T)
+        assert share == 1
+        np.testing.assert_array_equal(c, x @ y.T, f"{count} moduli")
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("entry", ["nan", "inf", "-inf", "max", "subnormal"])
 def test_special_values_give_what_native_gives(strassen, repaired, dtype, entry):
@@ -300,7 +317,10 @@ def test_balancing_keeps_an_entry_that_it_would_scale_to_zero(where, repaired):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("beta", [0, -2])
-def test_only_the_rows_and_columns_that_fail_are_native(strassen, repaired, dtype, beta):
+def test_only_the_rows_and_columns_that_fail_are_native(
+    strassen, repaired, monkeypatch, dtype, beta
+):
+    monkeypatch.setattr(_block, "balancing", lambda *_: None)
     a, b, start = random((40, 64), dtype), random((64, 30), dtype, 1), random((40, 30), dtype, 2)
     a[[5, 39]] *= 1e-10
     b[:, [0, 7, 8]] *= 1e-10

@@ -7,7 +7,7 @@ import pytest
 from helpers import FLOATS, assert_normwise, narrow_kernel, random
 
 from graphmgpu.backends._engine import Product, ProductOperand, Room
-from graphmgpu.backends._int8 import _repair
+from graphmgpu.backends._int8 import _block, _repair
 from graphmgpu.program import _blocking
 from graphmgpu.program._emulation import EMULATED, Prices, Speeds
 
@@ -180,7 +180,8 @@ def test_a_kept_panel_is_converted_again_for_other_moduli(cupy, run):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
-def test_a_guard_that_samples_the_inner_dimension(cupy, run, always_pays, dtype):
+def test_a_guard_that_samples_the_inner_dimension(cupy, run, always_pays, monkeypatch, dtype):
+    monkeypatch.setattr(_block, "balancing", lambda *_: None)
     a, b = random((9, 2200), dtype), random((2200, 7), dtype, 1)
     c = cupy.asarray(np.zeros((9, 7), dtype))
     assert set(run(1, cupy.asarray(a), cupy.asarray(b), 0, c, "auto")) == {EMULATED}

@@ -5,6 +5,8 @@ import pytest
 import scipy.linalg
 from helpers import FLOATS, random
 
+import graphmgpu as gm
+
 pytestmark = pytest.mark.gpu
 
 
@@ -81,3 +83,12 @@ def test_a_nan_is_the_pivot_of_its_column():
     assert np.isnan(lu.diagonal()[3:]).all()
     assert (np.arange(40) <= pivots).all()
     assert (pivots < 200).all()
+
+
+@pytest.mark.parametrize(("shape", "tile"), [((700, 700), None), ((700, 500), 300)])
+def test_columns_that_are_too_tall_for_it_go_to_cusolver(monkeypatch, shape, tile):
+    monkeypatch.setattr("graphmgpu.backends._cuda._panel_lu.CudaPanels.can_factor", lambda a: False)
+    lu, pivots = map(gm.to_numpy, gm.wait(*gm.lu_factor(a := random(shape), tile=tile)))
+    expected, their_pivots = lapacks(a, 0, shape[1])
+    np.testing.assert_array_equal(pivots, their_pivots)
+    np.testing.assert_allclose(lu, expected, rtol=0, atol=1e-10)

@@ -68,6 +68,14 @@ def weights_of(moduli: Moduli) -> list[int]:
     return [whole // m * pow(whole // m, -1, m) for m in moduli]
 
 
+def part_weights(moduli: Moduli, part: int) -> list[int]:
+    """The weights of the sums of a complex number's two residues, which give its real part, or for
+    part 1 of their differences, which give its imaginary part.
+    """
+    pairs = zip(moduli, weights_of(moduli), strict=True)
+    return [part_factors(m)[part] * weight % prod(moduli) for m, weight in pairs]
+
+
 def digits_of(numbers: Sequence[int], moduli: Moduli) -> HostArray:
     """In `BASE`, the lowest first, in a column for each number up to the moduli's product."""
     places = [BASE**at for at in range(len(moduli)) if BASE**at <= prod(moduli)]

@@ -16,7 +16,7 @@ from graphmgpu.backends._int8._residues import (
     Moduli,
     digits_of,
     moduli_for,
-    part_factors,
+    part_weights,
     root_of_minus_one,
     weights_of,
 )
@@ -42,11 +42,10 @@ def _digit_values(modulus: int, is_complex: bool) -> list[int]:
 
 def _weights(moduli: Moduli, is_complex: bool) -> HostArray:
     """By the number of moduli, the part of a complex number, the modulus and the digit."""
-    factors = np.array([part_factors(m) if is_complex else [1] for m in moduli], object).T
-    table = np.zeros((len(moduli), len(factors), len(moduli), _MOST_DIGITS))
+    table = np.zeros((len(moduli), 1 + is_complex, len(moduli), _MOST_DIGITS))
     for at, part in np.ndindex(table.shape[:2]):
         some = moduli[: at + 1]
-        digits = digits_of((factors[part, : at + 1] * weights_of(some) % prod(some)).tolist(), some)
+        digits = digits_of(part_weights(some, part) if is_complex else weights_of(some), some)
         table[at, part, : at + 1, : len(digits)] = digits.T
     return table
 

@@ -72,7 +72,7 @@ __device__ void integers(const unsigned* words, unsigned plane, unsigned product
 // The grid's first axis has the parts of the product in Strassen's scheme, its second their columns
 // and its third their rows. Rows and columns that need more than COUNT moduli stay as they are.
 template <typename Real, int COUNT, int DIGITS>
-__global__ void __launch_bounds__(THREADS, PARTS == 1 ? 4 : 3)
+__global__ void __launch_bounds__(THREADS, PARTS == 1 ? 3 : 2)
 join(const unsigned* planes, Long plane_bytes, Long pitch, Long levels, Long products,
      Byte* a_memory, Long a_rows, Byte* b_memory, Long b_rows, const Byte* needs, Long top, Long left,
      Number<Real>* c, Long c_pitch, Long height, Long width, double alpha, double alpha_imaginary,
