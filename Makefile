@@ -82,10 +82,14 @@ races: $(INSTALLED)
 	$(VENV)/bin/python -m pytest --require-gpu -n 5 -o usefixtures=delayed_streams -k nocluster \
 	  tests/algorithms tests/api $(ARGS)
 
+# Looking for a GPU asks the driver for a context that may not exist, which would count as an error.
+MEMCHECK := compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
+  $(VENV)/bin/python -m pytest --no-pool
+
 memcheck: $(INSTALLED)
-	compute-sanitizer --tool memcheck --error-exitcode 1 $(VENV)/bin/python -m pytest --no-pool \
+	$(MEMCHECK) \
 	  -k "sparse and not (cpu or cuda or pool or fills)" $(ARGS)
-	compute-sanitizer --tool memcheck --error-exitcode 1 $(VENV)/bin/python -m pytest --no-pool \
+	$(MEMCHECK) \
 	  tests/backends/test_int8_cuda.py tests/backends/test_small_solve.py tests/backends/test_panel_lu.py \
 	  tests/backends/test_gpu.py::test_the_order_of_rows_after_swaps $(ARGS)
 

@@ -107,6 +107,8 @@ def _fitting(whole: Extents, dtype: DType, room: int) -> list[Extents]:
         block = _largest(whole, levels)
         while block.workspace(dtype) > room and max(block[:3]) > SIDE_UNIT:
             block = block.halved()
+        if block.workspace(dtype) > room:
+            block = block._replace(k=min(block.k, DEPTH_UNIT))
         if block.workspace(dtype) <= room and _is_long_enough(block):
             found.append(block)
     return found
