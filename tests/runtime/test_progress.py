@@ -21,6 +21,7 @@ from graphmgpu.runtime.dask import _progress
 pytestmark = pytest.mark.only_on_workers(2)
 
 CLEARED = "\x1b[1A\x1b[2K"  # up one line, and erase it
+SHARE = r"(\d+)%, [\d:]+ so far, .*? left"
 
 
 class Terminal(io.StringIO):
@@ -43,34 +44,55 @@ def attach(monkeypatch):
     return attached
 
 
-def slow(seconds, length=10):
-    def slowly(tile):
-        time.sleep(seconds / 4)
+def chain(pause, length=10):
+    """Four tasks, one after the other. Each calls `pause` with the number of those before it."""
+
+    def paused(tile, step):
+        pause(step)
         return tile
 
     rows = [da.ones(length)]
-    for _ in range(4):  # each waits for the one before
-        rows.append(rows[-1].map_blocks(slowly, meta=np.empty(0)))
+    for step in range(4):
+        rows.append(rows[-1].map_blocks(paused, step, meta=np.empty(0)))
     return gm.asarray(da.stack(rows))
 
 
+def slow(seconds):
+    return chain(lambda _: time.sleep(seconds / 4))
+
+
+def watched(screen, length=10):
+    """It goes on only as the bar moves, however late a busy machine draws it."""
+
+    def pause(step):
+        deadline = time.monotonic() + 20
+        while len(set(re.findall(SHARE, screen.read_text(errors="replace")))) < min(step, 2):
+            assert time.monotonic() < deadline, "the bar did not move"
+            time.sleep(0.01)
+
+    return chain(pause, length)
+
+
 WAITS = {
-    "to_numpy, fetched": lambda: gm.to_numpy(slow(0.5)),
-    "to_numpy, written by workers": lambda: gm.to_numpy(slow(0.5, 2**17)),
-    "save": lambda: gm.save("x.zarr", {"x": slow(0.5)}),
-    "wait": lambda: gm.wait(slow(0.5), slow(0)),
-    "float": lambda: float(slow(0.5).sum()),
-    "compute": lambda: slow(0.5).compute(),
+    "to_numpy, fetched": lambda screen: gm.to_numpy(watched(screen)),
+    "to_numpy, written by workers": lambda screen: gm.to_numpy(watched(screen, 2**17)),
+    "save": lambda screen: gm.save("x.zarr", {"x": watched(screen)}),
+    "wait": lambda screen: gm.wait(watched(screen), slow(0)),
+    "float": lambda screen: float(watched(screen).sum()),
+    "compute": lambda screen: watched(screen).compute(),
 }
 
 
 @pytest.mark.parametrize("name", WAITS)
 def test_long_work_shows_how_far_it_is(attach, where, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    terminal, callbacks = attach(Terminal()), set(Callback.active)
-    WAITS[name]()
-    text = terminal.getvalue()
-    assert len(set(re.findall(r"(\d+)%, [\d:]+ so far, .*? left", text))) > 1
+    screen, callbacks = tmp_path / "screen", set(Callback.active)
+    with screen.open("w") as terminal:  # a file, so that workers can see it too
+        terminal.isatty = lambda: True
+        attach(terminal)
+        WAITS[name](screen)
+    text = screen.read_text()
+    assert len(set(re.findall(SHARE, text))) > 1
     assert ("saving" if name == "save" else "computing") in text
     assert ("B/s" in text) == name.startswith(("to_numpy", "save"))
     assert text.endswith(CLEARED)
