@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from collections import Counter
 from itertools import product
 
 from graphmgpu.program._dtypes import Scalar
@@ -43,17 +44,26 @@ def gemm(
         T.gemm(alpha, A[*s, i, k], B[*s, k, j])
 
 
-def syrk(p: Program, a: Operand, conjugate: bool, lower: bool = False) -> None:
-    """A^T A, or A^H A. Only the upper triangle is computed, which is half the work. If A is `lower`
-    triangular, its zeros are skipped too.
+def syrk(
+    p: Program, a: Operand, conjugate: bool, lower: bool = False, b: Operand | None = None
+) -> None:
+    """A^T A, or A^H A. With `b` it is A^T B or A^H B, which must be as symmetric as those. If A is
+    `lower` triangular, its zeros are skipped.
+
+    Of two tiles that mirror each other only one is computed, by the owner that has less work.
     """
-    tiling = for_product(p.options, a.T, a, symmetric=True)
-    A, R = p.input("a", a, tiling.inner, tiling.edges[1]), p.result(tiling)
-    for at, i in enumerate(R.rows):
-        for j in R.columns[at:]:
-            k = A.covering(range(j.start if lower else 0, a.shape[0]), axis=0)
+    tiling = for_product(p.options, a.T, b or a, symmetric=True)
+    tiling = tiling._replace(edges=(edges := tiling.edges[1], edges))
+    A, R = p.input("a", a, tiling.inner, edges), p.result(tiling)
+    B = p.input("b", b, tiling.inner, edges) if b else A
+    work = Counter[int]()
+    for at, first in enumerate(R.rows):
+        for second in R.columns[at:]:
+            k = A.covering(range(second.start if lower else 0, a.shape[0]), axis=0)
+            i, j = min((first, second), (second, first), key=lambda x: work[p.usual_owner(R[x])])
+            work[p.usual_owner(R[i, j])] += len(i) * len(j) * len(k) * (1 if i == j else 2)
             T = p.tile(R[i, j])
-            T.gemm(1, A[k, i].H if conjugate else A[k, i].T, A[k, j], upper=i == j)
+            T.gemm(1, A[k, i].H if conjugate else A[k, i].T, B[k, j], upper=i == j)
             if i == j:
                 T.mirror(False, "hermitian" if conjugate else "symmetric")
             else:

@@ -23,7 +23,7 @@ from plan_helpers import (
 
 from graphmgpu._cli._imagined import imagined_job, imagined_operand
 from graphmgpu.algorithms._cholesky import cholesky
-from graphmgpu.algorithms._gemm import gemm
+from graphmgpu.algorithms._gemm import gemm, syrk
 from graphmgpu.algorithms._lu import lu
 from graphmgpu.cluster._description import described
 from graphmgpu.drivers._matrix import drive
@@ -336,3 +336,12 @@ def test_predicted_shares_at_random_orders(repository, machine, orders, draws, s
     draw, description = Random(1), repository / f"deploy/machines/{machine}.yaml"
     for n in [draw.randint(*orders) for _ in range(draws)]:
         assert predicted(description, kind, n).efficiency >= shares[KINDS.index(kind)], n
+
+
+@pytest.mark.parametrize(("workers", "n"), [(4, 70_000), (6, 100_000), (8, 131072)])
+def test_the_workers_share_a_symmetric_product_evenly(workers, n):
+    """The upper triangle alone would give some of them a quarter more than their share."""
+    work = Counter()
+    for task in Plan(gpus(workers), syrk, matrix(n, n), False).tasks:
+        work[task.owner] += len(products_of(task))
+    assert max(work.values()) * workers < 1.12 * work.total()
