@@ -21,9 +21,7 @@ from graphmgpu.program.tiling._dense import for_distribution, for_rows, for_squa
 from graphmgpu.program.tiling._edges import Tiling, edges_of
 
 _CAVEAT = "The time of QR and the SVD on one device is not known, and is left out."
-_ITERATING = (
-    "Iterations are counted with the steps that a random matrix takes, and no pause between."
-)
+_ITERATING = "Iterations are counted with the steps that a random matrix takes."
 
 
 def distribute(p: Program, x: Operand) -> None:

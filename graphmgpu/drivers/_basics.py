@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphmgpu.algorithms import _cholesky, _copies, _diagonals, _trsm
+from graphmgpu.algorithms import _cholesky, _copies, _diagonals, _gemm, _trsm
 from graphmgpu.backends._batched import Outcome
 from graphmgpu.drivers._matrix import Matrix, job, options, run, run_all
 from graphmgpu.graph._operand import private
@@ -46,6 +46,11 @@ def cho_solve(c: Matrix, b: Matrix, *, lower: bool = False) -> Matrix:
         return run("cho-solve", options(on_device=False), _trsm.potrs, c, b, lower=lower)
     y = solve_triangular(c, b, lower=lower, trans="N" if lower else "C")
     return solve_triangular(c, y, lower=lower, trans="C" if lower else "N")
+
+
+def hermitian_product(a: Matrix, b: Matrix) -> Matrix:
+    """A^H B, if that is Hermitian but for rounding errors. It takes half of a product's work."""
+    return run("matmul", options(), _gemm.syrk, a, conjugate=options().dtype.kind == "c", b=b)
 
 
 def add_diagonal(a: Matrix, value: complex) -> Matrix:

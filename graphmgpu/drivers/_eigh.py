@@ -133,7 +133,9 @@ def _solved(
             first = part.numbers.start
             values[first] = part.shift + values_of(next(kept), usually=0).real.astype(float)
             if problem.vectors:
-                vectors[first] = next(kept)
+                # This product takes all workers, so it must not get ahead of any one's part.
+                v = next(kept)
+                vectors[first] = wait(part.basis @ v)[0] if part.block and part.basis else v
     return [values[at] for at in sorted(values)], [vectors[at] for at in sorted(vectors)]
 
 
@@ -141,8 +143,7 @@ def _of_part(part: Part, problem: Problem, numbers: range, owner: int) -> list[M
     own = overlap(part.numbers, numbers)
     chosen = range(own.start - part.numbers.start, own.stop - part.numbers.start)
     if part.block:
-        w, *vectors = _on_one_device(part.block, problem, chosen, owner)
-        return [w, *(part.basis @ v if part.basis else v for v in vectors)]
+        return _on_one_device(part.block, problem, chosen, owner)
     zeros = copied(constant(np.zeros(len(chosen))))
     if not problem.vectors:
         return [zeros]

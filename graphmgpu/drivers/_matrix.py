@@ -15,13 +15,14 @@ from graphmgpu.algorithms._batches import batches
 from graphmgpu.algorithms._copies import distribute, download, part, scalar
 from graphmgpu.algorithms._elementwise import elementwise
 from graphmgpu.algorithms._gemm import gemm, syrk
+from graphmgpu.algorithms._pause import pause
 from graphmgpu.backends._base import HostArray
 from graphmgpu.backends._expression import Code, Term
 from graphmgpu.graph._array import as_array
 from graphmgpu.graph._operand import operand
 from graphmgpu.graph._result import finished
 from graphmgpu.plan._lifetimes import between, peak_bytes
-from graphmgpu.plan._recording import record, within
+from graphmgpu.plan._recording import record, scope, within
 from graphmgpu.program._dtypes import BOOL, DType
 from graphmgpu.program._limits import Size, require_size
 from graphmgpu.program._operand import Operand
@@ -187,6 +188,7 @@ def wait(*matrices: Matrix, in_this_thread: bool = False) -> list[Matrix]:
     """
     job().settle(matrices := tuple(map(_in_tiles, matrices)))
     if job().is_imagined:
+        _imagine_waiting(*matrices)
         return [*matrices]
     kept = finished([*map(as_array, matrices)], in_this_thread)
     return [Matrix.of(operand(x, job().context)) for x in kept]
@@ -195,8 +197,14 @@ def wait(*matrices: Matrix, in_this_thread: bool = False) -> list[Matrix]:
 def values_of(x: Matrix, *, usually: Any) -> HostArray:
     """The entries of a small result, on the client. An imagined job takes the usual ones."""
     if job().is_imagined:
+        _imagine_waiting(_in_tiles(x))
         return np.broadcast_to(np.asarray(usually, x.dtype), x.shape)
     return np.asarray(as_array(_in_tiles(x)))
+
+
+def _imagine_waiting(*matrices: Matrix) -> None:
+    """No later operation of the job starts before these results exist."""
+    scope.set(scope.get()._replace(checks=(run("pause", options(dtype=BOOL), pause, *matrices),)))
 
 
 def drive(

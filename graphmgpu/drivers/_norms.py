@@ -18,8 +18,9 @@ def column_norms(x: Matrix, *, order: int = 2) -> HostArray:
     return _combined(_in_tiles(x, order), order, usually=1)
 
 
-def frobenius_norm(x: Matrix) -> Any:
-    return np.linalg.norm(column_norms(x))
+def frobenius_norm(x: Matrix, *, usually: float = 1) -> Any:
+    """`usually` is the norm of each column in an imagined job."""
+    return np.linalg.norm(_combined(_in_tiles(x, 2), 2, usually))
 
 
 def trace(a: Matrix) -> float:

@@ -4,46 +4,102 @@ Bai and Gygi, 2010). For a Hermitian matrix, that factor is the matrix's sign.
 Each step maps every singular value x to x (a + b x²) / (1 + c x²), with the weights that bring an
 interval from `low` to 1 nearest to 1. The weight c is kept below 100 here, so that each step can
 take a Cholesky factorization in place of a QR, and still be backward stable.
+
+Three steps take the values above a twentieth to 1. If few lie below that, they are deflated: their
+subspace is found, and its polar factor is a far smaller problem of the same kind.
 """
 
-from math import sqrt
+from math import ceil, sqrt
+from typing import Any
 
 import numpy as np
 
-from graphmgpu.drivers._basics import add_diagonal, cholesky, solve_triangular
+from graphmgpu.drivers._basics import add_diagonal, cholesky, hermitian_product, solve_triangular
 from graphmgpu.drivers._blocks import hermitian_part, random, side_by_side
 from graphmgpu.drivers._matrix import Matrix, options, wait
 from graphmgpu.drivers._norms import column_norms, frobenius_norm, unit_scales, with_gram
+from graphmgpu.drivers._orthonormal import orthonormalized
 
 #: The weights are those for a `low` of at least this. Smaller values grow 19 times in a step.
 _LEAST_LOW = 0.05
 _MOST_STEPS = 60
 #: The iteration and its callers keep about so many matrices of the full size at a time.
 KEPT_MATRICES = 7
+#: The squared distance of X^H X from the identity counts the singular values that are near 0.
+#: They are deflated if they are at most this share of all. That takes a subspace with so many
+#: dimensions for each, since many more are not yet 1 to the last digit.
+_DEFLATED_SHARE, _DIMENSIONS = 0.02, 20
+#: A larger share of all dimensions would cost more than another step.
+_WIDEST = 0.2
+_OVERSAMPLING = 8
 
 
 def polar_factor(a: Matrix, *, hermitian: bool = False) -> Matrix:
     """U with A = U H, for a kept matrix that is not wide. It is orthonormal at any rank.
 
-    The least singular value is only guessed. The distance of each Gram matrix from the identity
-    shows whether the guess was too high, and near the end it gives a true bound.
+    The least singular value is not known. The distance of each Gram matrix from the identity shows
+    how many lie below `low`, and near the end it gives a true bound.
     """
     n, epsilon = a.shape[1], float(np.finfo(options().dtype).eps)
     tidied = hermitian_part if hermitian else lambda x: x
     x, gram, _ = with_gram(tidied(_with_full_rank(a)), usually=1)
-    norm = sqrt(_largest_eigenvalue(gram))
-    low = guess = 0.04 / n  # few random matrices have a smaller singular value
+    norm, low = sqrt(_largest_eigenvalue(gram)), _LEAST_LOW
+    usual = np.arange(0.5, n) * (0.7 / n)  # for `explain`: a random matrix has as many near 0
     for _step in range(_MOST_STEPS):
-        (x, low), norm = _halley_step(x, gram, low, norm), 1
-        expected = sqrt(n) * (1 - low**2)
-        x, gram, distance = with_gram(tidied(x), usually=expected)
+        weights = _weights(low)
+        x, norm = tidied(_halley_step(x, gram, norm, *weights)), 1
+        low, usual = min(1, _mapped(low, *weights)), _mapped(usual, *weights)
+        x, gram, distance = with_gram(x, usually=float(np.linalg.norm(1 - usual**2)))
         if distance**3 < 2 * epsilon:
-            return wait(tidied(_last_step(x, gram, is_near=distance**2 < epsilon)))[0]
-        if distance > expected + sqrt(epsilon):
-            low = guess
-        if distance < 1 - sqrt(epsilon):
+            return _last_step(x, gram, hermitian, is_near=distance**2 < epsilon)
+        if distance**2 > n * (_DEFLATED_SHARE + (1 - low**2) ** 2):
+            low = _LEAST_LOW
+        elif (1 - low**2) ** 2 < epsilon:
+            if v := _unconverged_subspace(gram, distance):
+                x = _last_step(x, gram, hermitian, is_near=True)
+                del gram
+                x, is_done = _deflated(x, v, hermitian)
+                if is_done:
+                    return x
+                x, gram, distance = with_gram(x, usually=0)
+            low = _LEAST_LOW
+        if distance < 1:
             low = max(low, sqrt(1 - distance))
     raise np.linalg.LinAlgError(f"the polar iteration has not converged in {_MOST_STEPS} steps")
+
+
+def _unconverged_subspace(gram: Matrix, distance: float) -> Matrix | None:
+    """An orthonormal basis for the range of E², with X^H X = I + E, or None if that is too wide.
+    Outside that range, a step of Newton and Schulz leaves only rounding errors. This is the
+    randomized range finder, with its test on new vectors (Halko, Martinsson and Tropp, 2011).
+    """
+    n, epsilon = gram.shape[0], float(np.finfo(options().dtype).eps)
+    width = ceil(min(_DIMENSIONS * distance**2, _WIDEST * n)) + _OVERSAMPLING
+    if 2 * width > n:
+        return None
+    (e,) = wait(add_diagonal(gram, -1))
+    v = orthonormalized(e @ (e @ random((n, width), seed=2)))
+    (probes,) = wait(e @ (e @ random((n, _OVERSAMPLING), seed=3)))
+    missed = frobenius_norm(probes - v @ (v.H @ probes), usually=0)
+    return v if missed <= 8 * epsilon * (frobenius_norm(probes) + 1) else None
+
+
+def _deflated(x: Matrix, v: Matrix, hermitian: bool) -> tuple[Matrix, bool]:
+    """X with X V replaced by its polar factor, and whether that is orthonormal.
+
+    Where X V is tiny, its polar factor magnifies rounding errors. Those that lie in the range of
+    the rest of X are removed, and so are those that are not Hermitian. That may shorten columns.
+    """
+    (y,) = wait(x @ v)
+    u = polar_factor(y)
+    z = x.H @ u
+    (z,) = wait(z - v @ (v.H @ z))
+    (x,) = wait(x + (u - x @ z - y) @ v.H)
+    removed = frobenius_norm(z, usually=0)
+    if hermitian:
+        removed += frobenius_norm(x - x.H, usually=0)
+        (x,) = wait(hermitian_part(x))
+    return x, removed**2 < np.finfo(options().dtype).eps
 
 
 def _largest_eigenvalue(gram: Matrix) -> float:
@@ -53,12 +109,13 @@ def _largest_eigenvalue(gram: Matrix) -> float:
     return 1.4 * float(after / before)
 
 
-def _last_step(x: Matrix, gram: Matrix, *, is_near: bool) -> Matrix:
+def _last_step(x: Matrix, gram: Matrix, hermitian: bool, *, is_near: bool) -> Matrix:
     """X / sqrt(I + E) by its series, for X^H X = I + E. The first term is Newton and Schulz's step.
     This also mends the rounding errors of the steps before.
     """
     e = add_diagonal(gram, -1)
-    return x + x @ (e * -0.5 if is_near else e * -0.5 + (e.H @ e) * 0.375)
+    series = e * -0.5 if is_near else e * -0.5 + (e.H @ e) * 0.375
+    return wait(x + (hermitian_product(x, series) if hermitian else x @ series))[0]
 
 
 def _with_full_rank(a: Matrix) -> Matrix:
@@ -69,13 +126,16 @@ def _with_full_rank(a: Matrix) -> Matrix:
     return a * float(scale) + random(a.shape) * float(size / sqrt(a.shape[0] * a.shape[1]))
 
 
-def _halley_step(x: Matrix, gram: Matrix, low: float, norm: float) -> tuple[Matrix, float]:
-    """The step for X / `norm`, and what it makes of `low`."""
-    a, b, c = _weights(max(low, _LEAST_LOW))
+def _halley_step(x: Matrix, gram: Matrix, norm: float, a: float, b: float, c: float) -> Matrix:
+    """The step for X / `norm`."""
     r = cholesky(add_diagonal(gram, norm**2 / c))
     y = solve_triangular(r, solve_triangular(r, x, side="right"), trans="C", side="right")
-    x = b / c / norm * x + (a - b / c) * norm / c * y
-    return x, min(1, low * (a + b * low**2) / (1 + c * low**2))
+    return b / c / norm * x + (a - b / c) * norm / c * y
+
+
+def _mapped(x: Any, a: float, b: float, c: float) -> Any:
+    """What a step makes of singular values."""
+    return x * (a + b * x**2) / (1 + c * x**2)
 
 
 def _weights(low: float) -> tuple[float, float, float]:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from graphmgpu.backends._base import HostArray
-from graphmgpu.drivers._basics import add_diagonal, on_one_device
-from graphmgpu.drivers._blocks import constant, hermitian_part, random
-from graphmgpu.drivers._matrix import Matrix, options, values_of, wait
+from graphmgpu.drivers._basics import add_diagonal, hermitian_product, on_one_device
+from graphmgpu.drivers._blocks import constant, random
+from graphmgpu.drivers._matrix import Matrix, copied, options, values_of, wait
 from graphmgpu.drivers._norms import frobenius_norm, trace, unit_scales
 from graphmgpu.drivers._orthonormal import orthonormalized
 from graphmgpu.drivers._qdwh import polar_factor
@@ -90,16 +90,25 @@ def _halves(part: Part, point: float, wanted: Subset, vectors: bool) -> list[Par
         (-1, part.numbers[:count], wanted.low < shift),
         (1, part.numbers[count:], shift <= wanted.high),
     )
+    needed = [(side, own) for side, own, has in sides if has and overlap(own, wanted.numbers)]
+    if not needed:
+        return []
+    # Both sides start from the same random vectors.
+    (signed,) = wait(sign @ random((n, max(len(own) for _, own in needed)), seed=1))
     halves = []
-    for side, numbers, has_values in sides:
-        if has_values and overlap(numbers, wanted.numbers):
-            (projector,) = wait(add_diagonal(sign * (side / 2), 0.5))
-            start = projector @ random((n, len(numbers)), seed=1)
-            q = orthonormalized(start, projector=projector)
-            basis = [part.basis @ q if part.basis else q] if vectors else []
-            own, *basis = wait(hermitian_part(q.H @ (block @ q)), *basis)
-            halves.append(Part(numbers, own, basis[0] if vectors else None, shift))
+    for side, numbers in needed:
+        k, project = len(numbers), partial(_projected, sign, side)
+        own_columns = signed if signed.shape[1] == k else copied(signed, range(k))
+        q = orthonormalized(project(random((n, k), seed=1), own_columns), project=project)
+        basis = [part.basis @ q if part.basis else q] if vectors else []
+        own, *basis = wait(hermitian_product(q, block @ q), *basis)
+        halves.append(Part(numbers, own, basis[0] if vectors else None, shift))
     return halves
+
+
+def _projected(sign: Matrix, side: int, x: Matrix, signed: Matrix | None = None) -> Matrix:
+    """The part of X that lies on one side. `signed` is the sign times X, if that is known."""
+    return x * 0.5 + (signed or sign @ x) * (side / 2)
 
 
 def overlap(first: range, second: range) -> range:
