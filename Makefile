@@ -31,7 +31,7 @@ test-quick: $(INSTALLED)
 
 test-simulated: $(INSTALLED) $(CUDA12)
 	$(QUICK) tests/backends/test_simulated_gpu.py --simulated-gpu \
-	  -k "(nocluster or cupy_operands or simulated_gpu) and not ($(SLOW))" $(ARGS)
+	  -k "(nocluster or cupy_operands or simulated_gpu or two_stages) and not ($(SLOW))" $(ARGS)
 
 # Tests that need the whole GPU run alone. BLAS's waiting threads would take each other's cores.
 test-gpu: export OPENBLAS_NUM_THREADS ?= 2
@@ -91,6 +91,7 @@ memcheck: $(INSTALLED)
 	  -k "sparse and not (cpu or cuda or pool or fills)" $(ARGS)
 	$(MEMCHECK) \
 	  tests/backends/test_int8_cuda.py tests/backends/test_small_solve.py tests/backends/test_panel_lu.py \
+	  tests/algorithms/test_two_stages.py::test_any_order \
 	  tests/backends/test_gpu.py::test_the_order_of_rows_after_swaps $(ARGS)
 
 lint: $(INSTALLED)

@@ -15,6 +15,7 @@ import numpy as np
 import graphmgpu as gm
 from benchmarks import on_worker, timing
 from benchmarks.least_squares import normal
+from graphmgpu.drivers import _eigh
 
 _KINDS = "eigh", "eigvalsh", "polar", "svd"
 _DTYPES = "float32", "float64", "complex64", "complex128"
@@ -153,8 +154,16 @@ def report(shrink: int, repeats: int) -> Iterator[str]:
 @click.option(
     "--repeats", default=1, type=click.IntRange(min=0), help="With 0, the first call is timed."
 )
-def main(jobs: tuple[Job, ...], repeats: int) -> None:
+@click.option(
+    "--two-stages-from",
+    metavar="ORDER",
+    default=_eigh.TWO_STAGES_FROM,
+    type=float,
+    help="From this order on, our two-stage solver takes cuSOLVER's place.",
+)
+def main(jobs: tuple[Job, ...], repeats: int, two_stages_from: float) -> None:
     """Time some rows of the part eigen. With WORKERS, the matrix is in host memory."""
+    _eigh.TWO_STAGES_FROM = two_stages_from
     for line in _table(jobs or _jobs(1), _BUDGET, repeats):
         click.echo(line)
 

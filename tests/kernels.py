@@ -27,12 +27,14 @@ from graphmgpu.backends._cuda import _kernels, _lending, _panel_lu
 from graphmgpu.backends._cuda._elementwise import _source
 from graphmgpu.backends._cuda._int8 import _kernels as int8
 from graphmgpu.backends._cuda._sparse import _factor, _incomplete, _levels, _product
+from graphmgpu.backends._cuda._two_stage import _kernels as two_stage
 from graphmgpu.backends._cuda._vectors import _kernels as vectors
 from graphmgpu.backends._cuda._vectors._source import source_of
 from graphmgpu.backends._discovery import oldest_capability
 from graphmgpu.backends._sparse._base import Rows
 from graphmgpu.iterative import _goal, _recurrences
 from graphmgpu.program.sparse._kernels import Launch
+from graphmgpu.program.tiling._two_stage import Blocking
 
 CUPY = Path(cupy.__file__).parent
 FLOATS = [*map(np.dtype, "fdFD")]
@@ -74,6 +76,9 @@ def launch_everything():
         int8.converter("survey", dtype)  # its module has all kernels of the conversion
         for moduli in (7, 14, 20) if dtype.char in "dD" else (7, 12):
             int8.joiner(dtype, moduli)
+    for dtype in FLOATS:
+        two_stage.chasing_kernel(dtype, Blocking.of(2**15, dtype).width)
+    two_stage.secular_kernels()
     for is_complex in False, True:
         int8.guard("decide", is_complex)  # its module has all kernels of the guard
         int8.reducer(is_complex)

@@ -1,14 +1,17 @@
 """Eigenvalues and eigenvectors of one Hermitian matrix."""
 
 from functools import partial
+from math import inf
+from typing import Any
 
 import numpy as np
 
+from graphmgpu.algorithms import _two_stage
 from graphmgpu.algorithms._copies import ResultType
 from graphmgpu.backends._base import HostArray
 from graphmgpu.drivers._basics import cholesky, completed, has_room, on_one_device, solve_triangular
 from graphmgpu.drivers._blocks import constant, identity, side_by_side
-from graphmgpu.drivers._matrix import Matrix, copied, job, options, values_of, wait
+from graphmgpu.drivers._matrix import Matrix, copied, job, options, run_all, values_of, wait
 from graphmgpu.drivers._norms import frobenius_norm, unit_scales
 from graphmgpu.drivers._qdwh import KEPT_MATRICES
 from graphmgpu.drivers._signs import signed_eigenvectors
@@ -16,13 +19,18 @@ from graphmgpu.drivers._splitting import Part, Subset, overlap, split
 from graphmgpu.kernels import _eigen
 from graphmgpu.kernels._eigen import Problem
 from graphmgpu.program._dtypes import BOOL
+from graphmgpu.program._machine import stored_bytes
 from graphmgpu.program._steps import Effort
+from graphmgpu.program.tiling._two_stage import Blocking
 from graphmgpu.runtime.dask._progress import stage
 
 #: cuSOLVER's syevd takes a workspace of about four matrices. A fifth serves a second try.
 _WORKSPACE = 4.1
 #: Every version takes this order. Many count that workspace in 32 bits, and refuse a larger one.
 _ON_ANY_GPU = 23_000
+#: A GPU takes our two-stage solver from this order on. No order is set, since the solver has not
+#: been tested and timed on a card. `python -m benchmarks.eigen --two-stages-from` times it.
+TWO_STAGES_FROM: float = inf
 
 
 def eigh(a: Matrix, b: Matrix | None = None, *, problem: Problem, wanted: Subset) -> list[Matrix]:
@@ -49,6 +57,8 @@ def eigh(a: Matrix, b: Matrix | None = None, *, problem: Problem, wanted: Subset
 
 
 def fits_one_device(n: int) -> bool:
+    if _takes_two_stages(n):
+        return True
     if n > 1 and not has_room((n, n)):
         return False
     if n <= _ON_ANY_GPU or not options().machine.cuda:
@@ -56,6 +66,15 @@ def fits_one_device(n: int) -> bool:
     ask, flag = partial(_eigen.fits, n, _workspace(n)), ResultType((), BOOL)
     (answer,) = on_one_device(ask, constant([[0]]), gives=[flag], effort=Effort())
     return bool(values_of(answer, usually=False))
+
+
+def _takes_two_stages(n: int) -> bool:
+    """It needs room for the operand, a copy of that, and the eigenvectors."""
+    machine, dtype = options().machine, options().dtype
+    if not (machine.cuda and n >= TWO_STAGES_FROM):
+        return False
+    size = 3 * n * n * dtype.itemsize + Blocking.of(n, dtype).scratch(n, n, dtype)
+    return size <= stored_bytes(machine.budget)
 
 
 def _workspace(n: int) -> int:
@@ -86,8 +105,12 @@ def _standard(a: Matrix, problem: Problem, wanted: Subset) -> list[Matrix]:
 def _on_one_device(
     a: Matrix, problem: Problem, chosen: range, owner: int | None = None
 ) -> list[Matrix]:
-    """The reduction to tridiagonal form reads the rest of the matrix for each column."""
     n, dtype = a.shape[0], options().dtype
+    if _takes_two_stages(n):
+        how: dict[str, Any] = {"chosen": chosen, "blocking": Blocking.of(n, dtype), "owner": owner}
+        how |= {"lower": problem.lower, "vectors": problem.vectors}
+        return run_all("decompose", options(), _two_stage.eigh, a, **how)
+    # The reduction to tridiagonal form reads the rest of the matrix for each column.
     flops = flops_of(n, problem.vectors) * (4 if dtype.kind == "c" else 1)
     effort = Effort(flops, n**3 // 3 * dtype.itemsize, _workspace(n) + n * n * dtype.itemsize)
     w, v = ResultType((len(chosen),), np.finfo(dtype).dtype), ResultType((n, len(chosen)))

@@ -27,6 +27,7 @@ from stand_in_array import (
     unwrapped,
     wrapped,
 )
+from stand_in_kernels import RawModule
 
 #: The flops of the products that this process has made, by the UUID of their device.
 flops = Counter()
@@ -201,6 +202,7 @@ _CONTENTS = {
         "asnumpy": lambda a, order="C": np.array(unwrapped(a), order=order),
         "get_array_module": lambda *xs: __import__("cupy") if ndarray in map(type, xs) else np,
         "ElementwiseKernel": _elementwise_kernel,
+        "RawModule": RawModule,
         "get_default_memory_pool": lambda: _pool,
     },
     "cupy.cuda": {
@@ -336,7 +338,15 @@ def _adapt_backend(backend):
                 rows[[row, pivot]] = rows[[pivot, row]]
             rows[:, start:stop], self.pivots._values[start:stop] = panel, pivots + start
 
-    backend.CudaPanels = Panels
+    def geqrf(a, tau):
+        import scipy.linalg
+
+        if a.strides[0] != a.itemsize or not tau.flags.c_contiguous:
+            raise ValueError("cuSOLVER cannot read an array with these strides")
+        (a[...], tau[...]), _ = scipy.linalg.qr(a, mode="raw")
+        return np.zeros(1, np.int32)
+
+    backend.CudaPanels, backend.CudaStream.geqrf = Panels, on_stream(_on_the_cpu(geqrf))
     names = "trsm", "potrf", "getrf", "column_squares", "mirror", "row_order", "move_rows"
     kernels = {name: _on_the_cpu(getattr(cpu, name)) for name in names}
     kernels |= {"gemm": _on_the_cpu(gemm), "copy": copy, "download": download, "evaluate": evaluate}

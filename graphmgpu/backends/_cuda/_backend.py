@@ -6,6 +6,7 @@ CuPy code that dask runs on that tile will wait for them.
 """
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
@@ -27,6 +28,8 @@ from graphmgpu.backends._cuda._int8._planes import Multiplier, best_multiplier
 from graphmgpu.backends._cuda._int8._speeds import speeds_of
 from graphmgpu.backends._cuda._int8._whole import CudaWholeEngine
 from graphmgpu.backends._cuda._panel_lu import CudaPanels
+from graphmgpu.backends._cuda._two_stage._products import Products
+from graphmgpu.backends._cuda._two_stage._solver import eigh as two_stage_eigh
 from graphmgpu.backends._engine import Engine, Room
 from graphmgpu.backends._expression import Expression
 from graphmgpu.backends._host import pinnable_empty, region_of
@@ -36,6 +39,7 @@ from graphmgpu.program._emulation import Speeds
 from graphmgpu.program._machine import FULL_WORKSPACE, GPU_LANES, workspace_bytes
 from graphmgpu.program._steps import Mirroring
 from graphmgpu.program.tiling._edges import even
+from graphmgpu.program.tiling._two_stage import Blocking
 
 # On Hopper, cuBLAS takes a large float64 product faster in blocks of this side than in one call.
 # For float32 it is the other way round.
@@ -177,6 +181,21 @@ class CudaStream:
     def getrf(self, a: Tile, empty: Allocator) -> Tile:
         with self._raw:
             return self._solver.getrf(a, empty)
+
+    def geqrf(self, a: Tile, tau: Tile) -> Tile:
+        """Householder's QR of a column-major matrix, in place. Returns cuSOLVER's status."""
+        with self._raw:
+            return self._solver.queue_geqrf(a, tau)
+
+    def eigh_in_two_stages(
+        self, engine: Engine, a: Tile, chosen: range, vectors: Tile | None, blocking: Blocking
+    ) -> tuple[HostArray, Counter[str]]:
+        """The eigenvalues that `two_stage_eigh` gives, and the flops that the engine counts."""
+        with self._raw:
+            values = two_stage_eigh(
+                products := Products(self, engine), a, chosen, vectors, blocking
+            )
+        return values, products.flops
 
     def panels_of(self, a: Tile, empty: Allocator) -> CudaPanels | None:
         return CudaPanels(a, empty) if CudaPanels.can_factor(a) else None

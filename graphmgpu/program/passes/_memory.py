@@ -4,7 +4,7 @@ from math import ceil, prod
 
 from graphmgpu.program._blocking import Extents, workspace_for
 from graphmgpu.program._emulation import may_pay
-from graphmgpu.program._machine import running_bytes, stored_bytes, workspace_bytes
+from graphmgpu.program._machine import Machine, running_bytes, stored_bytes, workspace_bytes
 from graphmgpu.program._matrix import TiledMatrix
 from graphmgpu.program._program import MatrixSteps, Program
 from graphmgpu.program.tiling._edges import Tiling, counts, widest
@@ -28,9 +28,14 @@ def engine_bytes(program: Program, tiling: Tiling, replica_bytes: int = 0) -> in
     """
     machine = program.options.machine
     running = machine.lanes * tiling.task_bytes(program.options.dtype.itemsize)
-    left = machine.budget - workspace_bytes(machine.budget) - running
     tiles = sum(x.operand.held_bytes for x in program.matrices.values() if x.operand.on_device)
-    held, sixteenth = min(tiles, tiles // machine.workers + replica_bytes), machine.budget // 16
+    return spare_bytes(machine, running, min(tiles, tiles // machine.workers + replica_bytes))
+
+
+def spare_bytes(machine: Machine, running: int, held: int) -> int:
+    """What an engine may take beside the buffers of running tasks and the tiles that are held."""
+    left = machine.budget - workspace_bytes(machine.budget) - running
+    sixteenth = machine.budget // 16
     spare = max(left - held - sixteenth, min(left, sixteenth), 0)
     return min(spare, machine.budget // 3, _LARGEST_ENGINE_BYTES)
 

@@ -1,0 +1,1 @@
+"""The Hermitian eigensolver for a large matrix on one GPU. `_solver` has its five stages."""

@@ -1,0 +1,3 @@
+#include <complex>
+
+using std::complex;

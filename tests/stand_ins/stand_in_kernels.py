@@ -1,0 +1,46 @@
+"""A stand-in for `cupy.RawModule`, which compiles CUDA source for the processor with g++."""
+
+import ctypes
+import subprocess
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from stand_in_array import ndarray
+
+_ENTRY = """
+extern "C" bool launch{}(int blocks, int threads, void** values, int* kinds, int count) {{
+  return host::launch({}, blocks, threads, values, kinds, count);
+}}"""
+# A fortified longjmp refuses to go to another fiber's stack.
+_COMPILE = (
+    "g++ -std=c++17 -O1 -U_FORTIFY_SOURCE -fno-strict-aliasing -shared -fPIC -pthread -x c++ -"
+)
+
+
+class RawModule:
+    def __init__(self, code, options, name_expressions):
+        self._names = [*name_expressions]
+        entries = (_ENTRY.format(*each) for each in enumerate(self._names))
+        source = "".join(['#include "cuda_on_host.h"\n', code, *entries])
+        with tempfile.TemporaryDirectory() as folder:
+            paths = "-I", Path(__file__).parent / "include", "-o", f"{folder}/kernels.so"
+            subprocess.run([*_COMPILE.split(), *paths], input=source, text=True, check=True)
+            self._library = ctypes.CDLL(paths[-1])
+
+    def get_function(self, name):
+        entry = getattr(self._library, f"launch{self._names.index(name)}")
+        entry.restype = ctypes.c_bool
+        return partial(_launch, entry)
+
+
+def _launch(entry, grid, block, arguments):
+    ((blocks,), (threads,)) = grid, block
+    if not all(isinstance(x, ndarray | np.generic) for x in arguments):
+        raise TypeError("a kernel takes arrays on the device and NumPy's numbers")
+    values = [np.array(x.data.ptr if isinstance(x, ndarray) else x) for x in arguments]
+    kinds = np.array([x.itemsize * (-1 if x.dtype.kind == "f" else 1) for x in values], np.intc)
+    addresses = np.array([x.ctypes.data for x in values], np.uintp)
+    if blocks < 1 or not entry(blocks, threads, addresses.ctypes, kinds.ctypes, len(values)):
+        raise TypeError("the grid is empty, or the arguments do not match the kernel's parameters")
