@@ -23,7 +23,7 @@ from graphmgpu.backends._sparse._rows import is_sparse
 from graphmgpu.graph._array import Array, has_unknown_shape, holding, value_of
 from graphmgpu.graph._mixing import is_plain, is_resident
 from graphmgpu.graph._result import Result
-from graphmgpu.runtime.dask._arrays import meta_of
+from graphmgpu.runtime.dask._arrays import before_overwriting, meta_of
 
 ARITHMETIC = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},
@@ -216,6 +216,7 @@ for _name in "moment", "rechunk", "topk":
     setattr(Array, _name, _keeping(getattr(da.Array, _name)))
 for _writer in _stores.store, _stores.to_zarr, _stores.to_hdf5:
     _method(_writer)
+before_overwriting(_stores.check_dasks_overwriting)
 
 
 @_method

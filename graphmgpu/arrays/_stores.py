@@ -149,7 +149,6 @@ def to_zarr(
     chunks = tuple(int(max(1, *sizes)) for sizes in x.chunks)
     options = {"shape": tuple(map(int, x.shape)), "dtype": x.dtype, "chunks": chunks} | options
 
-    old: Any = None
     if root := _directory(url):
         url, old, storage_options = root, root / name, None
         if overwrite:
@@ -157,16 +156,33 @@ def to_zarr(
         if compute and (overwrite or not old.exists()):
             _replace_zarr(x, root, name, options)
             return asarray(zarr.open_array(old, mode="r")) if return_stored else None
-    elif overwrite:
-        with suppress(FileNotFoundError):
-            old = zarr.open(url, path=name, mode="r", storage_options=storage_options)
-    if overwrite and old is not None and reads(x, old):
+    if overwrite and _reads_zarr(x, url, name, storage_options):
         if not compute:
             raise ValueError(_OWN_SOURCE)
         with _storing.computed(x, None) as values:  # this store cannot swap two arrays
             x = asarray(values)
     options |= {"name": name, "overwrite": overwrite, "storage_options": storage_options}
     return write(x, zarr.create_array(url, **options))
+
+
+def check_dasks_overwriting(
+    x: da.Array, url: Any, name: str, storage_options: dict[str, Any] | None
+) -> None:
+    if _reads_zarr(x, url, name.strip("/"), storage_options):
+        raise ValueError(
+            f"the array is computed from {url}, which dask's to_zarr would delete first; "
+            "call graphmgpu.asarray(x).to_zarr with the same options, which computes it first"
+        )
+
+
+def _reads_zarr(x: da.Array, url: Any, name: str, storage_options: dict[str, Any] | None) -> bool:
+    import zarr
+
+    if root := _directory(url):
+        return (root / name).exists() and reads(x, root / name)
+    with suppress(FileNotFoundError):
+        return reads(x, zarr.open(url, path=name, mode="r", storage_options=storage_options))
+    return False
 
 
 def _directory(url: Any) -> Path | None:

@@ -43,9 +43,13 @@ def home_of(array: Any) -> Path | None:
 
 
 def reads(x: da.Array, target: Any) -> bool:
-    """`target` is an array, a zarr group or a path. What a user's own task opens is not seen."""
-    own = _identity(target)
-    found = map(_identity, (*plan_of(x).sources, *_wrapped(x)))
+    """`target` is an array, a zarr group or a path, and a directory stands for all that it holds.
+    What a user's own task opens is not seen.
+    """
+    own, sources = _identity(target), (*plan_of(x).sources, *_wrapped(x))
+    homes = {*filter(None, map(home_of, sources))}
+    folders = {folder for home in homes for folder in home.resolve().parents}
+    found = map(_identity, (*sources, *folders))
     return any(f"{each}/".startswith(f"{own}/") for each in found)
 
 

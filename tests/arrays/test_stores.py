@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from dask.array import to_zarr as dasks_to_zarr
 from helpers import random as random_array
 
 import graphmgpu as gm
@@ -217,6 +218,36 @@ def test_to_zarr_over_its_own_source(where, options, tmp_path):
         x.to_zarr(url, **options)
         same(zarr.open(path)[...], 2 * A.T)
     assert sorted(os.listdir(tmp_path)) == ["a.zarr", "link.zarr"]
+
+
+@pytest.mark.parametrize("options", [{"overwrite": True}, {"mode": "w", "compute": False}], ids=str)
+def test_dasks_to_zarr_does_not_delete_its_own_source(where, options, tmp_path):
+    (link := tmp_path / "link.zarr").symlink_to(path := tmp_path / "a.zarr")
+    gm.save(path, tiles())
+    for read, url in (gm.load, path), (da.from_zarr, str(link)), (zarr.open, f"file://{path}"):
+        x = gm.matmul(read(path), 2 * np.eye(6), tile=4).T
+        plain = x.map_blocks(np.negative)
+        for write, y in (dasks_to_zarr, x), (da.Array.to_zarr, plain):
+            with pytest.raises(ValueError, match=r"delete first; call graphmgpu.asarray\(x\)"):
+                write(y, url, **options)
+            same(zarr.open(path)[...], A)
+    gm.asarray(plain).to_zarr(path, overwrite=True)
+    same(zarr.open(path)[...], -2 * A.T)
+
+
+def test_dasks_to_zarr_in_a_group_and_in_memory(tmp_path):
+    gm.save(path := tmp_path / "g.zarr", {"a": A, "b": A})
+    x = 2 * gm.load(path, name="a")
+    for place in {}, {"component": "a"}, {"name": "/a"}:
+        with pytest.raises(ValueError, match="would delete first"):
+            da.to_zarr(x, path, overwrite=True, **place)
+    for name in "b", "new":
+        da.to_zarr(x, path, name, overwrite=True)
+        same(zarr.open(path)[name][...], 2 * A)
+    da.to_zarr(x, store := zarr.storage.MemoryStore(), overwrite=True)
+    with pytest.raises(ValueError, match="would delete first"):
+        da.to_zarr(gm.asarray(da.from_zarr(store)).T, store, overwrite=True)
+    same(zarr.open(store)[...], 2 * A)
 
 
 def test_to_zarr_in_a_group_and_with_options(where, tmp_path):

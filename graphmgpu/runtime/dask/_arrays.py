@@ -1,6 +1,7 @@
 """The private parts of dask.array. Workers do without them, as that is slow to import."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import dask.array as da
@@ -49,6 +50,27 @@ def replace(x: da.Array, by: da.Array) -> None:
     """Give an array the graph and the chunks of another, in place."""
     if by is not x:
         da.core.handle_out(x, by)
+
+
+def before_overwriting(check: Callable[[da.Array, Any, str, dict[str, Any] | None], None]) -> None:
+    """Have `dask.array.to_zarr` call `check(x, url, name, storage_options)` before it deletes.
+
+    dask tells the array nothing until then. Replacing `to_zarr` would miss the programs that have
+    imported it already, so this replaces the helper that it calls last, and reads its arguments.
+    """
+    set_up = da.core._setup_zarr_store
+
+    def checked(url: Any, storage_options: Any = None, **options: Any) -> Any:
+        caller = sys._getframe(1)
+        if caller.f_globals is vars(da.core) and caller.f_code.co_name == "to_zarr":
+            given = caller.f_locals
+            settings = given["zarr_array_kwargs"]
+            if given["mode"] == "w" or settings.get("overwrite"):
+                name = given["component"] or settings.get("name") or ""
+                check(given["arr"], url, name, storage_options)
+        return set_up(url, storage_options, **options)
+
+    da.core._setup_zarr_store = checked
 
 
 def as_sent(graph: dict[Key, Any], outputs: list[Key]) -> tuple[dict[Key, Any], set[Key]]:
