@@ -234,11 +234,33 @@ def test_folders_that_another_user_has_prepared_are_not_used(backend):
         assert scratch_folder() == str(made)  # so that the next cluster clears it
 
 
+def test_the_http_ports_answer_only_to_their_own_names(monkeypatch):
+    monkeypatch.setenv("JPY_PARENT_PID", str(os.getppid()))
+    proxy = {"distributed.dashboard.link": "https://hub.example/proxy/{port}/status"}
+    with dask.config.set(proxy), gm.Cluster(ONE, dashboard="127.0.0.2:0") as cluster:
+        scheduler = cluster.client.cluster.scheduler
+        (worker,) = scheduler.workers.values()
+        status = f"http://127.0.0.2:{scheduler.http_server.port}/status"
+        health = f"http://127.0.0.1:{worker.services['dashboard']}/health"
+        for link in status, status.replace("status", "json/identity.json"), health:
+            assert status_of(link) == 200
+            for own in "LocalHost:9", "localhost.", "a.localhost", "[::1]:9", "hub.example":
+                assert status_of(link, Host=own, Origin=f"http://{own}") == 200
+            for other in f"a.example:{port_of(link)}", "localhost.example", "127.0.0.1.example":
+                assert status_of(link, Host=other) == 403
+                assert status_of(link, Host=other, Origin=f"http://{other}") == 403
+        forwarded = {"Host": "jupyter.example", "X-Forwarded-Context": "/proxy/8787"}
+        assert status_of(status, **forwarded) == 403
+        monkeypatch.setenv("JPY_PARENT_PID", str(os.getpid()))  # this process plays the server
+        assert status_of(status, **forwarded) == 200
+        assert status_of(status, **forwarded, Origin="http://a.example") == 403
+
+
 def test_the_dashboards_websocket_serves_its_own_page_alone():
     tokens = pytest.importorskip("bokeh.util.token")
 
-    async def greeting(link, origin):
-        request = HTTPRequest(f"ws{link[4:]}/ws", headers={"Origin": origin})
+    async def greeting(link, origin, **headers):
+        request = HTTPRequest(f"ws{link[4:]}/ws", headers={"Origin": origin, **headers})
         token = tokens.generate_jwt_token(tokens.generate_session_id())
         with closing(await websocket_connect(request, subprotocols=["bokeh", token])) as line:
             return await line.read_message()
@@ -248,3 +270,5 @@ def test_the_dashboards_websocket_serves_its_own_page_alone():
         assert "ACK" in asyncio.run(greeting(link, link.removesuffix("/status")))
         with pytest.raises(HTTPClientError, match="403"):
             asyncio.run(greeting(link, "http://127.0.0.1:1"))
+        with pytest.raises(HTTPClientError, match="403"):
+            asyncio.run(greeting(link, "http://a.example", Host="a.example"))

@@ -9,11 +9,15 @@ The patches act only for a `Security` that has `owner_only()` as its `extra_conn
 """
 
 import logging
+import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
+from ipaddress import ip_address
 from typing import Any
 from urllib.parse import urlsplit
 
+import dask
 from distributed.comm import Comm, parse_host_port
 from distributed.comm.registry import backends
 from distributed.comm.tcp import TCPBackend, TCPConnector, TCPListener
@@ -24,7 +28,7 @@ from tornado.routing import Matcher
 from tornado.tcpserver import TCPServer
 from tornado.web import HTTPError, RequestHandler
 
-from graphmgpu.runtime.host._sockets import listener_is_ours, peer_is_ours
+from graphmgpu.runtime.host._sockets import listener_is_ours, peer_is_ours, peer_is_process
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +66,8 @@ def patch_dask() -> None:
         start_http_server(node, *arguments, **options)
         if _is_marked(node.security.extra_conn_args):
             _guard(node.http_server)
-            node.http_application.add_handlers(".*", [(_FromAnotherSite(), _Forbidden)])
+            refusals = [(_ForAnotherHost(), _WrongHost), (_FromAnotherSite(), _Forbidden)]
+            node.http_application.add_handlers(".*", refusals)
 
     ServerNode.listen = listen_guarded  # type: ignore[method-assign, assignment]
     ServerNode.start_http_server = start_http_server_guarded  # type: ignore[method-assign, assignment]
@@ -103,6 +108,52 @@ class _FromAnotherSite(Matcher):
     def match(self, request: HTTPServerRequest) -> dict[str, Any] | None:
         origin = request.headers.get("Origin")
         return {} if origin and urlsplit(origin).netloc.lower() != request.host.lower() else None
+
+
+class _ForAnotherHost(Matcher):
+    """A stranger can point the name of their site at loopback, which is DNS rebinding. Their page
+    then counts as the dashboard's own, and only the header Host gives it away. Any port will do,
+    since a tunnel has its own.
+    """
+
+    def __init__(self) -> None:
+        self._proxy = _host_in_link()
+
+    def match(self, request: HTTPServerRequest) -> dict[str, Any] | None:
+        name = request.host_name.strip("[]").removesuffix(".")
+        return None if _is_loopback(name) or name == self._proxy or _is_jupyters(request) else {}
+
+
+def _is_loopback(name: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(name).is_loopback
+    return name.rpartition(".")[2] == "localhost"
+
+
+def _host_in_link() -> str | None:
+    """dask fills that template with these fields and with the environment."""
+    fields = {**os.environ, "scheme": "http", "host": "localhost", "port": 0}
+    with suppress(LookupError, ValueError):
+        template: str = dask.config.get("distributed.dashboard.link")
+        return urlsplit(template.format(**fields)).hostname
+    return None
+
+
+def _is_jupyters(request: Any) -> bool:
+    """The server that started this kernel passes on its own name as the host, and has made the user
+    log in. The headers that it adds prove nothing, as a page can set them too.
+    """
+    server = os.environ.get("JPY_PARENT_PID", "")
+    return server.isdecimal() and peer_is_process(request.connection.stream.socket, int(server))
+
+
+class _WrongHost(RequestHandler):
+    def prepare(self) -> None:
+        self.set_status(403)
+        self.finish(
+            "This server answers only to loopback names, such as localhost. Behind a proxy, put "
+            "its URL in dask's setting distributed.dashboard.link before the cluster starts."
+        )
 
 
 class _Forbidden(RequestHandler):

@@ -42,6 +42,14 @@ def peer_is_ours(connection: socket.socket) -> bool | None:
         return None
 
 
+def peer_is_process(connection: socket.socket, pid: int) -> bool:
+    """Whether that process holds the other end."""
+    with suppress(OSError, psutil.Error):
+        ends = connection.getpeername(), connection.getsockname()
+        return any((x.laddr, x.raddr) == ends for x in psutil.Process(pid).net_connections("tcp4"))
+    return False
+
+
 def listener_is_ours(endpoint: Endpoint) -> bool | None:
     """Whether this user listens there. None if no process does, or if that is unknown."""
     return _ask(endpoint, _NO_PEER)
