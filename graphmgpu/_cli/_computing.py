@@ -6,12 +6,13 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import click
 import dask
+import numpy as np
 import scipy.sparse
 
 from graphmgpu._cli._job import PICTURES, CommandJob, Files
@@ -45,8 +46,13 @@ def compute(
                 solution = _write(job.result, output, written)
             paused = time.perf_counter()
             with stage("checking"):
+                if not files.allow_nonfinite:
+                    _require_finite(solution(), [(files.a, a), (files.b, b)])
                 accuracy = f"; {job.accuracy(solution())}" if job.accuracy else ""
             start += time.perf_counter() - paused
+        if not output and (values := solution()).size:
+            write_table(sys.stdout, values, ",")
+            sys.stdout.flush()
         seconds, where = time.perf_counter() - start, str(workers)
     if seen and files.profile:
         (seen.plot if files.profile.lower().endswith(PICTURES) else seen.save)(files.profile)
@@ -61,16 +67,28 @@ def compute(
 
 
 def _write(x: Any, output: str | None, stack: ExitStack) -> Callable[[], Any]:
-    """The output replaces the old file when `stack` is closed."""
+    """The output replaces the old file when `stack` is closed. The caller prints any other."""
     if output:
         return stack.enter_context(saving(output, x))
     if x.ndim > 2:
         raise ValueError(f"the result has shape {x.shape}, which CSV cannot hold; add -o FILE.npy")
     values = in_memory(x, "the result, with no -o FILE.npy,")
-    if values.size:
-        write_table(sys.stdout, values, ",")
-        sys.stdout.flush()
     return lambda: values
+
+
+def _require_finite(result: Any, operands: Sequence[tuple[str | None, Any]]) -> None:
+    """An operand may have NaN where the job does not read it, so only the result decides."""
+    if all(map(_is_finite, result.values() if isinstance(result, Mapping) else [result])):
+        return
+    culprit = next((name for name, x in operands if name and not _is_finite(x)), None)
+    cause = f"and so has {culprit}" if culprit else "since its numbers overflow"
+    raise np.linalg.LinAlgError(
+        f"the result has NaN or infinity, {cause}; to write it all the same, add --allow-nonfinite"
+    )
+
+
+def _is_finite(x: Any) -> bool:
+    return bool(np.isfinite(x.data if scipy.sparse.issparse(x) else x).all())
 
 
 @contextmanager

@@ -24,6 +24,7 @@ class Files:
     config: str | None
     arithmetic: str | None
     profile: str | None
+    allow_nonfinite: bool
     decimal: str | None
     thousands: str | None
     header: bool | None

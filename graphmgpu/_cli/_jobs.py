@@ -65,6 +65,11 @@ def _job_options(command: Callable[..., None]) -> Callable[..., None]:
             metavar="FILE",
             help="Save a trace as .json, or the timeline as .png, .svg or .pdf.",
         ),
+        click.option(
+            "--allow-nonfinite",
+            is_flag=True,
+            help="Write a result that has NaN or infinity. Otherwise the command fails.",
+        ),
         click.option("--decimal", type=click.Choice([".", ","]), help=f"The decimal mark. {doubt}"),
         click.option(
             "--thousands",

@@ -50,6 +50,45 @@ def command(settings, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    "job",
+    [
+        "solve a.npy b.csv",
+        "solve a.npy b.csv -o x.npz",
+        "solve --factor f.zarr b.csv -o x.npz",
+        "solve-triangular a.mtx b.csv -o x.npz",
+        "matmul a.npy b.csv -o x.npz",
+        "lstsq a.npy b.csv -o x.npz",
+    ],
+)
+def test_a_result_with_nan_fails_and_is_written_only_if_allowed(command, job):
+    a, old = np.array([[2.0, 1.0], [0.0, 4.0]]), np.arange(3.0)
+    files = {"a_npy": a, "a_mtx": scipy.sparse.csr_array(a), "b_csv": "1.5\nnan\n", "x_npz": old}
+    done = command(job, **files, f_zarr={"lu": a, "piv": np.arange(2)})
+    assert (done.exit_code, done.stdout) == (1, "")
+    assert re.fullmatch(
+        r"Error: the result has NaN or infinity, and so has b.csv; .*\n", done.stderr
+    )
+    np.testing.assert_array_equal(gm.load("x.npz"), old)
+    done = command(f"{job} --allow-nonfinite")
+    assert done.exit_code == 0
+    assert np.isnan(np.asarray(gm.load("x.npz"))).any() if "-o" in job else "nan" in done.stdout
+
+
+@pytest.mark.parametrize("job", ["lu", "cholesky", "eigh", "svd"])
+def test_no_factors_with_nan_are_written(command, job):
+    done = command(f"{job} a.csv -o f.zarr", a_csv="2,nan\nnan,4\n")
+    assert (done.exit_code, os.listdir()) == (1, ["a.csv"])
+
+
+def test_an_overflow_fails_and_a_nan_that_is_not_read_does_not(command):
+    done = command("matmul a.csv a.csv -o c.npy", a_csv="1e200,1\n1,1\n")
+    assert (done.exit_code, os.listdir()) == (1, ["a.csv"])
+    assert "since its numbers overflow" in done.stderr
+    done = command("solve-triangular a.csv b.csv", a_csv="2,0\nnan,4\n", b_csv="2\n8\n")
+    assert (done.exit_code, done.stdout) == (0, "1.0\n2.0\n")
+
+
+@pytest.mark.parametrize(
     "job", ["solve a.mtx b.npy", "cholesky a.mtx", "solve-triangular a.npz b.npy"]
 )
 def test_a_matrix_that_was_read_whole_does_not_travel_in_the_graph(command, job):
