@@ -8,8 +8,8 @@ import scipy.sparse
 
 from graphmgpu.backends._base import HostArray
 from graphmgpu.files._conventions import text_of
-from graphmgpu.files._problems import BadFile, Note, first_rounded, listed, require_memory
-from graphmgpu.runtime.host._encoded import library
+from graphmgpu.files._problems import BadFile, Note, first_rounded, listed, quoted, require_memory
+from graphmgpu.runtime.host._encoded import h5py_module, library
 
 _PARTS = "data", "indices", "indptr"
 
@@ -33,18 +33,55 @@ def is_sparse(node: Any) -> bool:
     return marked or is_10x(node)
 
 
-def is_nullable(node: Any) -> bool:
-    """A column of pandas' Int64 or boolean: its `values` mean nothing where its `mask` is set."""
-    return _encoding(node) in ("nullable-integer", "nullable-boolean")
+def is_column(node: Any) -> bool:
+    """Whether it is a column of pandas that takes two datasets: a nullable or a categorical one."""
+    return _encoding(node).startswith("nullable-") or _categorical(node) is not None
 
 
-def nullable(group: Any) -> HostArray:
+def _categorical(node: Any) -> tuple[Any, Any] | None:
+    """Its codes and its categories. In AnnData 0.7, the one refers to the other."""
+    if _encoding(node) == "categorical":
+        return node["codes"], node["categories"]
+    reference = node.attrs.get("categories")
+    return (node, node.file[reference]) if isinstance(reference, h5py_module().Reference) else None
+
+
+def text_in(column: Any) -> str | None:
+    """If a column does not hold numbers, what it holds."""
+    if pair := _categorical(column):
+        codes, categories = pair
+        is_text = _values_of(categories).dtype.kind not in "biuf"
+        place = f" (their codes are in {quoted(codes.name[1:])})" * (codes != column)
+        return f"categories of text{place}" if is_text else None
+    return None if _values_of(column).dtype.kind in "biuf" else "text"
+
+
+def _values_of(node: Any) -> Any:
+    return node if hasattr(node, "shape") else node["values"]
+
+
+def column(node: Any) -> HostArray:
     """Missing entries are NaN, as in Parquet."""
-    require_memory(16 * group["values"].size + group["mask"].nbytes, "its entries")
-    values: HostArray = group["values"][...]
-    if (mask := group["mask"][...]).shape != values.shape:
+    if pair := _categorical(node):
+        return _decoded(pair[0], _values_of(pair[1]))
+    require_memory(16 * node["values"].size + node["mask"].nbytes, "its entries")
+    values: HostArray = node["values"][...]
+    if (mask := node["mask"][...]).shape != values.shape:
         raise BadFile(f"it is damaged: its mask has shape {mask.shape}, not {values.shape}")
-    if mask.any() and (n := first_rounded(values[~mask])):
+    return _with_gaps(values, mask)
+
+
+def _decoded(stored: Any, categories: Any) -> HostArray:
+    """The code -1 marks a missing entry."""
+    require_memory(32 * stored.size + 2 * categories.nbytes, "its entries")
+    codes, count = stored[...], len(categories)
+    if codes.size and not -1 <= codes.min() <= codes.max() < count:
+        raise BadFile(f"it is damaged: a code stands for none of its {count} categories")
+    return _with_gaps(np.append(categories[...], np.zeros(1, categories.dtype))[codes], codes < 0)
+
+
+def _with_gaps(values: HostArray, mask: HostArray) -> HostArray:
+    if mask.any() and values.dtype.kind in "iu" and (n := first_rounded(values[~mask])):
         raise BadFile(f"it has missing entries, and float64 would round its {n}; fill them first")
     return np.where(mask, np.float64("nan"), values) if mask.any() else values
 

@@ -65,7 +65,7 @@ def _is_array(node: Any) -> bool:
         return False
     if hasattr(node, "shape"):
         return True
-    return "MATLAB_sparse" in node.attrs or _cells.is_sparse(node) or _cells.is_nullable(node)
+    return "MATLAB_sparse" in node.attrs or _cells.is_sparse(node) or _cells.is_column(node)
 
 
 def _members(group: Any, prefix: str, seen: set[Any]) -> Iterator[tuple[str, Any]]:
@@ -114,7 +114,8 @@ def _chosen(file: Any, name: str | None, note: Note) -> Any:
         place = f"{link.filename}:{link.path}"
         raise BadFile(f"{quoted(key)} is a link to {place!r}, which is missing or being written")
     if not _holds_numbers(node):
-        held = _class_of(node) or ("nothing" if node.shape is None else node.dtype)
+        held = _cells.text_in(node) if _cells.is_column(node) else _class_of(node)
+        held = held or ("nothing" if node.shape is None else node.dtype)
         raise BadFile(f"{quoted(key)} holds {held}, not numbers")
     return node
 
@@ -122,16 +123,20 @@ def _chosen(file: Any, name: str | None, note: Note) -> Any:
 def _holds_numbers(node: Any) -> bool:
     if (matlab := _class_of(node)) is not None:
         return matlab in NUMBERS
+    if _cells.is_column(node):
+        return _cells.text_in(node) is None
     if not hasattr(node, "shape"):
-        return True  # a sparse matrix or a nullable column
+        return True  # a sparse matrix
     return node.shape is not None and node.dtype.kind in "biufc"
 
 
 def _array(node: Any, unpack: bool | None, note: Note, netcdf: bool) -> Any:
     if "MATLAB_sparse" in node.attrs:
         return _sparse(node)
+    if _cells.is_column(node):
+        return _cells.column(node)
     if not hasattr(node, "shape"):
-        return _cells.nullable(node) if _cells.is_nullable(node) else _cells.sparse(node, note)
+        return _cells.sparse(node, note)
     if (matlab := _class_of(node)) is None:
         packing = {key: node.attrs[key] for key in _conventions.PACKING if key in node.attrs}
         if not (netcdf or _netcdf4.is_variable(node)):

@@ -82,6 +82,40 @@ def test_the_layout_before_anndata_0_7(tmp_path):
     assert_loads(path, a)
 
 
+def test_categorical_columns(tmp_path):
+    import pandas as pd
+
+    numbers = {"batch": [30, 10, 30], "dose": [0.5, np.nan, 0.25], "gap": [7, None, 9]}
+    obs = {name: pd.Categorical(values) for name, values in numbers.items()}
+    obs |= {"kind": pd.Categorical(["T", "B", "T"]), "id": pd.array(["a", None, "c"], "string")}
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        data = anndata.AnnData(np.eye(3), obs=pd.DataFrame(obs, [*"xyz"]))
+        data.write_h5ad(path := tmp_path / "a.h5ad", convert_strings_to_categoricals=False)
+    for name, values in numbers.items():
+        assert_loads(path, np.array(values, int if name == "batch" else float), name=f"obs/{name}")
+    with pytest.raises(ValueError, match=r"holds categories of text .*'obs/kind/codes'\), not num"):
+        gm.load(path, name="obs/kind")
+    assert_loads(path, np.array([1, 0, 1], "i1"), name="obs/kind/codes")
+    with pytest.raises(ValueError, match="'obs/id' holds text, not numbers"):
+        gm.load(path, name="obs/id")
+    for code in 2, -2:
+        with h5py.File(path, "r+") as file:
+            file["obs/batch/codes"][0] = code
+        with pytest.raises(ValueError, match="damaged: a code stands for none of its 2 categories"):
+            gm.load(path, name="obs/batch")
+
+
+def test_categorical_columns_of_anndata_0_7(tmp_path):
+    with h5py.File(path := tmp_path / "old.h5ad", "w") as file:
+        for name, categories in {"batch": [10, 30], "kind": [b"B", b"T"]}.items():
+            own = file.create_dataset(f"obs/__categories/{name}", data=categories)
+            codes = file.create_dataset(f"obs/{name}", data=np.array([1, 0, 1], "i1"))
+            codes.attrs["categories"] = own.ref
+    assert_loads(path, np.array([30, 10, 30]), name="obs/batch")
+    with pytest.raises(ValueError, match="'obs/kind' holds categories of text, not numbers"):
+        gm.load(path, name="obs/kind")
+
+
 def test_a_file_with_no_x_lists_its_arrays(tmp_path):
     layers = {"counts": scipy.sparse.csr_array(np.eye(2))}
     anndata.AnnData(layers=layers).write_h5ad(path := tmp_path / "a.h5ad")
