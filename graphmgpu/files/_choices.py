@@ -40,13 +40,13 @@ def advice(condition: str, **setting: int | str) -> str:
     return f"; if {condition}, set {option}={value!r} (--{flag}){more}"
 
 
-def columns_advice(numbers: Sequence[int]) -> str:
+def columns_advice(numbers: Sequence[int], what: str = "the columns of numbers") -> str:
     """The end of a message, which says how to pick these columns."""
     value = f"[{(flag := ','.join(map(str, numbers)))}]"
     if len(numbers) > _LISTED and [*numbers] == [*(span := range(numbers[0], numbers[-1] + 1))]:
         value, flag = f"range({span.start},{span.stop})", f"{span.start}:{span.stop}"
     flags = f"--columns {flag}, or for B --b-columns"
-    return f"; to read only the columns of numbers, counted from 0, set columns={value} ({flags})"
+    return f"; to read only {what}, counted from 0, set columns={value} ({flags})"
 
 
 def pick(name: str | None, arrays: Collection[str], others: Collection[str], note: Note) -> str:

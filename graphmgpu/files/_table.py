@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from itertools import chain, islice
+from math import isinf
 from pathlib import Path
 
 import numpy as np
 
 from graphmgpu.backends._base import HostArray
 from graphmgpu.files import _columns
-from graphmgpu.files._choices import Choices, advice
+from graphmgpu.files._choices import Choices, advice, columns_advice
 from graphmgpu.files._layout import Layout
 from graphmgpu.files._problems import EXACT, BadFile, Note, listed, quoted, require_memory
 from graphmgpu.files._rows import Row, is_blank, is_comment, kinds, split
@@ -20,6 +22,7 @@ _LONGEST_LINE = 2**28
 _BETWEEN = "\x1f"  # cells, as they go to NumPy
 _BATCH = 2**13  # cells
 _NO_MATRIX = re.compile(r"# ndims|# type: (?!(global |float )*(matrix|scalar)$)")
+_LONG_INTEGER = re.compile(rf"(?<![^\n{_BETWEEN}]) *([-+]?\d{{16,}}) *(?![^\n{_BETWEEN}])")
 _COMMAS = advice("the commas mark decimals", decimal=",")
 
 Skipped = dict[str, list[int]]  # the first lines of each sort
@@ -38,10 +41,15 @@ def read(path: Path, choices: Choices, note: Note, commas_likely: bool) -> tuple
     spelling = Spelling(choices.decimal, choices.thousands, note)
     skipped = {"a title or header": [row.line for row in layout.headings]}
     rows, parts, size = _body(rows, layout, skipped, note), [], 0
+    rounding = None
     while batch := list(islice(rows, 1 + _BATCH // layout.values.stop)):
-        parts.append(_parse(batch, layout, spelling))
-        require_memory(2 * (size := size + parts[-1].nbytes), "its numbers")
+        part, text = _parse(batch, layout, spelling)
+        parts.append(part)
+        require_memory(2 * (size := size + part.nbytes), "its numbers")
+        rounding = rounding or _rounding(part, text, batch, layout)
     values = _settled(_joined(parts), layout, skipped, note)  # its notes may explain an error below
+    if rounding and values.dtype.kind not in "iu":
+        raise rounding
     european = commas_likely or (separator == ";" and len(layout.body[0].cells) > 1)
     spelling.finish(doubtful="." * (separator in ";\t") + "," * (not european))
     doubtful = "," not in layout.headings[-1].text if layout.headings else len(values) > 2
@@ -83,7 +91,8 @@ def _body(rows: Iterable[Row], layout: Layout, skipped: Skipped, note: Note) -> 
         del skipped["empty rows"]
 
 
-def _parse(rows: Sequence[Row], layout: Layout, spelling: Spelling) -> HostArray:
+def _parse(rows: Sequence[Row], layout: Layout, spelling: Spelling) -> tuple[HostArray, str]:
+    """The numbers, and the text from which NumPy has read them."""
     first, start, stop = layout.body[0], layout.values.start, layout.values.stop
     for line, text, cells in rows:
         count, width = len(cells), len(first.cells)
@@ -108,7 +117,31 @@ def _parse(rows: Sequence[Row], layout: Layout, spelling: Spelling) -> HostArray
                 raise _fault(row, each, layout)
         raise BadFile("the lines from here on cannot be read", rows[0].line)
     spelling.check_range(values, text)
-    return values
+    return values, text
+
+
+def _rounding(values: HostArray, text: str, rows: Sequence[Row], layout: Layout) -> BadFile | None:
+    """The error for the first integer that float64 would round, if the table is to be floats."""
+    is_large = (values.real >= EXACT) | (values.real <= -EXACT)
+    for found in _LONG_INTEGER.finditer(text if is_large.any() else ""):
+        exact, nearest = Decimal(found[1]), float(found[1])
+        # Some programs write a huge float as its shortest digits, filled up with zeros.
+        is_float = abs(nearest) > 2**64 and (isinf(nearest) or exact == Decimal(repr(nearest)))
+        if exact == Decimal.from_float(nearest) or is_float:
+            continue
+        *above, left = text[: found.start()].split("\n")
+        column = layout.columns[left.count(_BETWEEN)]
+        problem = (
+            f"float64 would round {quoted(found[1])} in column {column + 1}; write it with a "
+            "decimal mark if that is fine"
+        )
+        if others := [at for at in layout.columns if at != column]:
+            problem += (
+                "; a column of 64-bit integers loads exactly if it is picked alone"
+                + columns_advice(others, "the other columns")
+            )
+        return BadFile(problem, rows[len(above)].line)
+    return None
 
 
 def _numbers(text: str) -> HostArray:

@@ -286,3 +286,37 @@ def test_a_compressed_table(load, name, module):
     for damaged in packed[:-5], packed[:20] + bytes(9) + packed[29:], CLEAN:
         with pytest.raises(ValueError, match=f"{name}: it is damaged"):
             load(damaged, name)
+
+
+LONG = 2**53 + 1
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "column"),
+    [
+        (f"1.5,2.5\n3.5,{LONG}\n", 2, 2),
+        (f'a;b\n1,5;2,5\n\n" -{LONG} ";2,5\n', 4, 1),
+        (f"1,{LONG}\n2,nan\n", 1, 2),
+        (f"1+2j,{LONG}\n2j,1j\n", 1, 2),
+        (f"-1,{2**63 + 1}\n", 1, 2),
+        (f"{2**64 + 1}\n", 1, 1),
+        ("0.5,1700000000123457000\n", 1, 2),
+        (f"1,{LONG}\n" + "1,2\n" * 5000 + "1,2.5\n", 1, 2),
+        ("1,2.5\n" * 5000 + f"1,{LONG}\n", 5001, 2),
+    ],
+    ids=range(9),
+)
+def test_an_integer_that_float64_would_round_is_refused(load, content, line, column):
+    with pytest.raises(ValueError, match=rf"line {line}: float64 would round .* column {column};"):
+        load(content)
+
+
+def test_long_numbers_that_load(load):
+    table = f"id,x,y\n{LONG},0.5,1.5\n{LONG + 2},2.5,3.5\n"
+    with pytest.raises(ValueError, match=r"picked alone.*set columns=\[1,2\]"):
+        load(table, index=False)
+    assert load(table, columns=[1, 2]).tolist() == [[0.5, 1.5], [2.5, 3.5]]
+    assert load(table, index=True).tolist() == [[0.5, 1.5], [2.5, 3.5]]
+    assert load(table, columns=["id"]).tolist() == [LONG, LONG + 2]
+    floats = ["0.5", str(2**60), f"{LONG}.0", f"0.{LONG}", f"{LONG}e3", str(10**23)]
+    assert load(",".join(floats)).tolist() == [*map(float, floats)]
