@@ -238,7 +238,10 @@ def _copied(x: Array) -> da.Array:
 @_method
 def __array__(self: Array, dtype: Any = None, copy: bool | None = None) -> Any:
     if copy is False:
-        raise ValueError("a graphmgpu array has no memory to share; leave out copy=False")
+        raise ValueError(
+            "a graphmgpu array has no memory to share; take a copy with a = np.asarray(x), "
+            "and if you change that, write it back with x[...] = a"
+        )
     if not has_unknown_shape(self):
         require_client_memory(self.nbytes, "this array")
     return Result.__array__(self, dtype)

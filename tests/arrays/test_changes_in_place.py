@@ -165,3 +165,13 @@ def test_a_function_that_changes_its_blocks_leaves_a_kept_array_alone(where):
     x, y = held(A), held(A.copy())
     np.testing.assert_array_equal(gm.to_numpy(x.map_blocks(double, y, meta=x)), 2 * A)
     np.testing.assert_array_equal(np.stack([x, y]), [A, A])
+
+
+def test_numpy_gets_a_copy_or_an_error():
+    for x in gm.asarray(A), gm.wait(gm.to_device(A)), gm.wait(gm.to_device(A).sum()):
+        for convert in np.asarray, np.array:
+            with pytest.raises(ValueError, match=r"write it back with x\[...\] = a"):
+                convert(x, copy=False)
+            before, changed = np.asarray(x).copy(), convert(x)
+            changed[...] = 7
+            np.testing.assert_array_equal(np.asarray(x), before)
