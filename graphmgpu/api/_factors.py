@@ -12,7 +12,7 @@ import scipy.sparse
 from graphmgpu.api import _checks as check
 from graphmgpu.api import _sparse_checks as sparse
 from graphmgpu.api._sparse import LocalTriangularSolver, solver_with
-from graphmgpu.api._sparse_matrix import SparseMatrix, stored
+from graphmgpu.api._sparse_matrix import stored
 from graphmgpu.backends._base import HostArray, is_cupy
 from graphmgpu.backends._sparse._base import Rows, Triangle
 from graphmgpu.backends._sparse._factors import incomplete_factors
@@ -75,7 +75,7 @@ class IncompleteFactors(Factors):
 
 
 def _rows_of(a: Any) -> Rows:
-    sparse.matrix(a := a.to_scipy() if isinstance(a, SparseMatrix) else a)
+    a = sparse.matrix(a)
     check.require_square(a, "a")
     return rows_of(a, check.solve_dtype(a.dtype))
 

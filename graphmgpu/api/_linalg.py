@@ -37,12 +37,7 @@ from graphmgpu.runtime.tasks._verdicts import require_finite
 
 
 def dense_or_sparse(a: Any) -> Any:
-    if isinstance(a, SparseMatrix):
-        return a.to_scipy()
-    if not is_sparse(a):
-        return check.array(a, "a")
-    sparse.matrix(a)
-    return a
+    return sparse.matrix(a) if is_sparse(a) or isinstance(a, SparseMatrix) else check.array(a, "a")
 
 
 def matmul(a: Any, b: Any, *, dtype: DTypeLike | None = None, tile: int | None = None) -> Array:

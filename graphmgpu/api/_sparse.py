@@ -55,7 +55,7 @@ class _Solver(ABC):
 
     def _updated(self, a: Any) -> Triangle:
         old = self._triangle
-        sparse.matrix(a)
+        a = sparse.matrix(a)
         if a.shape != self.shape:
             raise ValueError(
                 f"a has shape {a.shape}, and the pattern that was analysed has {self.shape}; "
@@ -102,7 +102,7 @@ class LocalTriangularSolver(_Solver):
 
     Parameters
     ----------
-    a : SciPy or CuPy sparse matrix
+    a : SciPy or CuPy sparse matrix, or SparseMatrix
         Square, in any format. It is copied. Repeated entries are summed, and those of the other
         triangle are ignored.
     lower : bool

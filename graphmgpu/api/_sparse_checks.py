@@ -10,16 +10,18 @@ from graphmgpu.backends._sparse._rows import is_sparse, rows_of, triangle_of
 from graphmgpu.program._dtypes import DType, accumulator_dtype
 
 
-def matrix(a: Any) -> None:
+def matrix(a: Any) -> Any:
+    """`a` as a SciPy or CuPy sparse matrix. A `SparseMatrix` gives a copy."""
+    a = a.to_scipy() if hasattr(a, "to_scipy") else a
     if not is_sparse(a):
-        remedy = "its to_scipy()" if hasattr(a, "to_scipy") else "scipy.sparse.csr_array"
         raise TypeError(
             f"a must be a SciPy or CuPy sparse matrix; got {type(a).__name__}. "
-            f"Convert it with {remedy}"
+            "Convert it with scipy.sparse.csr_array"
         )
     if len(a.shape) != 2:
         raise ValueError(f"a has shape {a.shape}; reshape it to a sparse matrix with two axes")
     check.supported(a.dtype, "a")
+    return a
 
 
 def arithmetic_dtype(dtype: DType) -> DType:
@@ -30,7 +32,7 @@ def arithmetic_dtype(dtype: DType) -> DType:
 def triangle(
     a: Any, lower: object, unit_diagonal: object, solved_in: DType | None = None
 ) -> Triangle:
-    matrix(a)
+    a = matrix(a)
     lower, unit = check.flag(lower, "lower"), check.flag(unit_diagonal, "unit_diagonal")
     if a.shape[0] != a.shape[1]:
         raise ValueError(f"a has shape {a.shape}; pass a square matrix")

@@ -22,7 +22,7 @@ from graphmgpu.program._program import Options
 
 def stored(a: Any, tile: int | None = None) -> SparseView:
     """A copy of a SciPy or CuPy sparse matrix. The workers get none of it yet."""
-    sparse.matrix(a)
+    a = sparse.matrix(a)
     rows = on_host(rows_of(a, np.dtype(a.dtype).newbyteorder("=")))
     return SparseView(StoredRows(rows, a.shape[1], tile))
 
@@ -122,7 +122,7 @@ class SparseMatrix:
         Earlier lazy results keep the old values. If `a` is refused, so does this matrix.
         """
         view = self._view
-        sparse.matrix(a := a.to_scipy() if isinstance(a, SparseMatrix) else a)
+        a = sparse.matrix(a)
         if a.shape != self.shape:
             raise ValueError(
                 f"a has shape {a.shape}, and this matrix has {self.shape}; call to_device anew"

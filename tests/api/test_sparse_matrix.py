@@ -98,12 +98,20 @@ def test_cupys_solvers_take_our_matrices():
     np.testing.assert_allclose(a @ np.asarray(x), b.get(), atol=1e-6)
 
 
+@pytest.mark.parametrize("kind", ["TriangularSolver", "LocalTriangularSolver"])
+def test_the_triangular_solvers_take_it(where, kind):
+    a, b = sp.csr_array(sp.tril(grid(3)) * (1 + 2j)), random(9)
+    solver = getattr(gm, kind)((kept := gm.to_device(a, tile=4)).H)
+    kept.update(2 * a)
+    np.testing.assert_allclose(a.conj().T @ np.asarray(solver.solve(b)), b)
+    solver.update(kept.H)
+    np.testing.assert_allclose(2 * a.conj().T @ np.asarray(solver.solve(b)), b)
+
+
 def test_other_calls_and_bad_operands():
     kept, x = gm.to_device(a := grid(2)), random(4)
     assert gm.to_device(kept) is kept
     np.testing.assert_array_equal(kept.toarray(), a.toarray())
-    with pytest.raises(TypeError, match="to_scipy"):
-        gm.TriangularSolver(kept)
     assert gm.matmul(kept, x, dtype="float32").dtype == "float32"
     np.testing.assert_allclose(da.from_array(x, 3) @ kept, x @ a)
     assert float(gm.backward_error(kept, x, a @ x)) < 1e-15
