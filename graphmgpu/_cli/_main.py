@@ -95,6 +95,12 @@ def topology(config: str | None) -> None:
 )
 @click.option("--tile", metavar="N", type=click.IntRange(min=1), help="The side of a tile.")
 @click.option("--machine", metavar="FILE", help="A machine described in YAML; nothing is started.")
+@click.option(
+    "--workers",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="Predict for N workers of --machine, or else for N H100s on PCIe 5; nothing is started.",
+)
 @_options.config
 def explain(
     job: Kind,
@@ -104,11 +110,12 @@ def explain(
     operands: str,
     tile: int | None,
     machine: str | None,
+    workers: int | None,
     config: str | None,
 ) -> None:
     """Predict a job's time, memory and bytes, on a described machine or on this one."""
-    if machine and config:
-        raise click.UsageError("give either --machine or --config")
+    if (machine or workers) and config:
+        raise click.UsageError(f"give either --{'machine' if machine else 'workers'} or --config")
     if width and job in ("cholesky", "lu", "eigh"):
         raise click.UsageError(f"{job} has no B; leave out --width")
     with loading():
@@ -116,8 +123,8 @@ def explain(
         from graphmgpu.report._explanation import on_described
         from graphmgpu.report._measuring import hardware_of
 
-    if machine:
-        hardware = described(machine)
+    if machine or workers:
+        hardware = described(machine or {}, **({"workers": workers} if workers else {}))
     else:
         with Cluster(config) as cluster:
             hardware = hardware_of(cluster.client, context_of(cluster.client))[1]

@@ -66,12 +66,12 @@ _GPU_RATES, _CPU_RATES = Rates(52e12, 52e12, 2.5e12, 50e9), Rates(40e9, 80e9, 10
 _GPU_MEMORY, _HOST_MEMORY_EACH, _NETWORK = 80 * 2**30, 128 * 2**30, 1e9
 
 
-def described(config: Config) -> Hardware:
+def described(config: Config, **overrides: object) -> Hardware:
     values, origin, folder = read_values(config)
     with blaming(origin):
         if not values and not isinstance(config, Mapping):
             raise ConfigError("describes nothing; write at least 'workers: 1'")
-        return _hardware(validate(values, _Description, folder))
+        return _hardware(validate({**values, **overrides}, _Description, folder))
 
 
 def _hardware(settings: _Description) -> Hardware:

@@ -182,6 +182,19 @@ def test_the_command_explains_factorizations(repository, job, cubes, operands):
     assert "leave out --width" in CliRunner().invoke(main, [*command, "--width", 5]).stderr
 
 
+def test_the_command_takes_a_number_of_workers(tmp_path):
+    def explained(*options):
+        return CliRunner().invoke(main, ["explain", "matmul", "--size", "16384", *options])
+
+    for own, options in ("", []), ("backend: cpu\n", ["--machine", tmp_path / "one.yaml"]):
+        (tmp_path / "one.yaml").write_text(f"{own}workers: 1")
+        (three := tmp_path / "three.yaml").write_text(f"{own}workers: 3")
+        done = explained(*options, "--workers", "3")
+        assert (done.exit_code, done.stdout) == (0, explained("--machine", three).stdout)
+    assert "either --workers or --config" in explained("--workers", "3", "--config", three).stderr
+    assert explained("--workers", "0").exit_code == 2
+
+
 def test_a_prediction_does_not_depend_on_the_names_of_tasks():
     hardware = described({"workers": 8, "memory": {"device": "6 GiB"}, "hardware": {"hosts": 2}})
     job = "solve-triangular", 32768, 32768, np.dtype(float), True, hardware.machine
