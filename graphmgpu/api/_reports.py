@@ -21,12 +21,25 @@ def profile() -> Profile:
     Returns
     -------
     Profile
-        After the block it prints as a table, whose last line is ``diagnosis``. ``devices`` has a
-        record for each worker, with ``name``, ``device``, ``compute_seconds``, ``upload_seconds``,
-        ``download_seconds``, ``peer_seconds``, ``idle_seconds``, ``flops``, ``bytes_uploaded``,
-        ``bytes_downloaded``, ``bytes_from_peers``, ``peak_bytes``, ``allocations`` and
-        ``emulated_flops``.
-        ``save(path)`` writes a trace for Perfetto, and ``plot(path)`` draws the timeline.
+        After the block it prints as a table, whose last line is ``diagnosis``. ``seconds`` is the
+        time until the devices were done. ``save(path)`` writes a trace for Perfetto, and
+        ``plot(path)`` draws the timeline. ``devices`` has a record for each worker:
+
+        ``name``, ``device``
+            The worker, and its GPU or CPU.
+        ``compute_seconds``, ``upload_seconds``, ``download_seconds``, ``peer_seconds``
+            How long it computed and copied. These overlap.
+        ``idle_seconds``
+            How long it did neither.
+        ``flops``, ``emulated_flops``
+            Those of products and solves, and the emulated ones among them.
+        ``bytes_uploaded``, ``bytes_downloaded``, ``bytes_from_peers``
+            Its copies, spilled tiles included.
+        ``peak_bytes``
+            The most memory in use in CuPy's pool, including stored tiles. On a CPU worker, it
+            counts the buffers of tasks.
+        ``allocations``
+            How often the pool had to allocate. A CPU worker has no pool, so each buffer counts.
 
     Examples
     --------
@@ -53,10 +66,27 @@ def explain(x: da.Array, cluster: Config | Cluster | Client = None) -> Explanati
     Returns
     -------
     Explanation
-        It prints as a table, and has ``tasks``, ``flops``, ``peak_bytes`` (an upper bound, on the
-        fullest device), ``bytes_moved``, ``seconds``, ``efficiency`` and ``bottleneck``, which is
-        "compute", "bus", "peer", "network" or "scheduler". ``devices`` and ``links`` break the
-        memory and the bytes down, and ``notes`` says what was left out.
+        It prints as a table, and has these fields:
+
+        ``tasks``, ``flops``, ``bytes_moved``
+            The job's totals.
+        ``seconds``
+            The time of a warm call.
+        ``efficiency``
+            The job's rate over the devices' rate in products.
+        ``bottleneck``
+            "compute", "bus" (copies from and to the host), "peer" (copies between a host's
+            workers), "network" or "scheduler".
+        ``peak_bytes``
+            An upper bound on the memory of the fullest device, with any workspace that emulation
+            may take, unless the arithmetic is "native".
+        ``devices``
+            For each worker, its ``name``, ``flops``, ``peak_bytes`` and ``budget``.
+        ``links``
+            The ``sender``, ``receiver`` and ``bytes`` for each pair of workers, and to and from
+            "host".
+        ``notes``
+            Whether tiles will spill, and what the prediction leaves out.
 
     Raises
     ------

@@ -1,4 +1,8 @@
-"""The one place that chooses what runs a graph."""
+"""The one place that chooses what runs a graph: the cluster, this thread, or a pool of threads.
+
+With no cluster, a small call runs in the caller's thread. So do elementwise tasks on a GPU, however
+many there are. They only launch kernels, so they also share one queue.
+"""
 
 from collections.abc import Callable
 from functools import partial

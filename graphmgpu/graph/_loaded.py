@@ -1,4 +1,8 @@
-"""A loaded array as a dask array, which our operations see through."""
+"""A loaded array as a dask array, which our operations see through.
+
+It has a task for each chunk, for dask's functions. Our operations skip those, and read panels from
+the file.
+"""
 
 import uuid
 from itertools import count, product

@@ -1,4 +1,13 @@
-"""Brings a tile to a worker once for all its uses there, and not before there is room."""
+"""Brings a tile to a worker once for all its uses there, and not before there is room.
+
+A prefetch is a task named `fetch`, whose result dask frees after its last use. If it needs the
+memory of an earlier one, it depends on a `room` task that follows that one's last use.
+
+Where there are relays, one among GPUs copies from that of the previous host if there is one. Tasks
+read a tile directly from the owner or the relay on their own host, and wait for `room` themselves.
+A scheduler plugin drops such a copy after its last reader on that worker, or at the `room` task
+that names it.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence

@@ -3,6 +3,8 @@
 Such a snapshot is an array in shared memory like any other, whose leases say how long it is needed.
 But its file stays empty while the client lends a block of device memory with the values. The client
 fills the file before it ends that loan, and whenever a worker asks for it.
+A worker that cannot map the block asks by a flag in the file's header, and then waits. A view of
+the block holds a lease, and keeps the block mapped.
 """
 
 import time
