@@ -46,6 +46,11 @@ def _columns(text: str) -> tuple[int | str, ...]:
 _b_columns = click.option(
     "--b-columns", metavar="LIST", type=_columns, help="The columns of B to read."
 )
+_allow_nonfinite = click.option(
+    "--allow-nonfinite",
+    is_flag=True,
+    help="Write a result that has NaN or infinity. Otherwise the command fails.",
+)
 
 
 def _job_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -64,11 +69,6 @@ def _job_options(command: Callable[..., None]) -> Callable[..., None]:
             "--profile",
             metavar="FILE",
             help="Save a trace as .json, or the timeline as .png, .svg or .pdf.",
-        ),
-        click.option(
-            "--allow-nonfinite",
-            is_flag=True,
-            help="Write a result that has NaN or infinity. Otherwise the command fails.",
         ),
         click.option("--decimal", type=click.Choice([".", ","]), help=f"The decimal mark. {doubt}"),
         click.option(
@@ -139,13 +139,15 @@ def matmul(**files: Any) -> None:
         x = gm.matmul(a, b)
         return CommandJob(x, _flops(a, x, 2 * a.shape[-1] * (a.shape[0] if a.ndim == 2 else 1)))
 
-    run(Files(**files), build, square=False)
+    # In a product, a NaN is the right answer for a missing value.
+    run(Files(**files, allow_nonfinite=True), build, square=False)
 
 
 @click.command("solve-triangular", epilog=_FORMATS)
 @click.argument("a")
 @click.argument("b")
 @_job_options
+@_allow_nonfinite
 @_b_columns
 @click.option("--lower", is_flag=True, help="Use the lower triangle of A, not the upper.")
 @click.option(
@@ -175,6 +177,7 @@ def solve_triangular(lower: bool, trans: str, unit_diagonal: bool, **files: Any)
 @click.command(epilog=_FORMATS)
 @click.argument("a")
 @_job_options
+@_allow_nonfinite
 @click.option("--lower", is_flag=True, help="Read the lower triangle of A and give L, not U.")
 def cholesky(lower: bool, **files: Any) -> None:
     """Factor a positive definite A. A sparse one is made dense."""
@@ -189,6 +192,7 @@ def cholesky(lower: bool, **files: Any) -> None:
 @click.command(epilog=_FORMATS)
 @click.argument("a")
 @_job_options
+@_allow_nonfinite
 def lu(**files: Any) -> None:
     """Factor a square A for solve --factor. The output has the arrays lu and piv, and so is .zarr,
     .h5 or .npz. A sparse A is made dense.
@@ -209,6 +213,7 @@ def lu(**files: Any) -> None:
 @click.command(epilog=_FORMATS)
 @click.argument("operands", nargs=-1, metavar="[A] B")
 @_job_options
+@_allow_nonfinite
 @_b_columns
 @click.option("--factor", metavar="FILE", help="The output of lu, in place of A.")
 @click.option(
@@ -276,6 +281,7 @@ def _solve(files: Files, assume: str, lower: bool, iteration: Iteration) -> None
 @click.argument("a")
 @click.argument("b")
 @_job_options
+@_allow_nonfinite
 @_b_columns
 @click.option(
     "--rcond",
@@ -298,6 +304,7 @@ def lstsq(rcond: float | None, **files: Any) -> None:
 @click.command(epilog=_FORMATS)
 @click.argument("a")
 @_job_options
+@_allow_nonfinite
 @click.option("--upper", is_flag=True, help="Read the upper triangle of A, not the lower.")
 @click.option("--values-only", is_flag=True, help="Give only w, as a single array.")
 @click.option(
@@ -326,6 +333,7 @@ def eigh(upper: bool, values_only: bool, subset: tuple[int, int] | None, **files
 @click.command(epilog=_FORMATS)
 @click.argument("a")
 @_job_options
+@_allow_nonfinite
 @click.option(
     "-k", metavar="K", type=click.IntRange(min=1), help="Give only the K largest singular values."
 )

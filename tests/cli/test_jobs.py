@@ -56,7 +56,6 @@ def command(settings, tmp_path, monkeypatch):
         "solve a.npy b.csv -o x.npz",
         "solve --factor f.zarr b.csv -o x.npz",
         "solve-triangular a.mtx b.csv -o x.npz",
-        "matmul a.npy b.csv -o x.npz",
         "lstsq a.npy b.csv -o x.npz",
     ],
 )
@@ -80,9 +79,14 @@ def test_no_factors_with_nan_are_written(command, job):
     assert (done.exit_code, os.listdir()) == (1, ["a.csv"])
 
 
+def test_a_product_keeps_missing_values(command):
+    done = command("matmul a.csv b.csv", a_csv="1,nan\n2,3\n", b_csv="1\n1\n")
+    assert (done.exit_code, done.stdout) == (0, "nan\n5.0\n")
+
+
 def test_an_overflow_fails_and_a_nan_that_is_not_read_does_not(command):
-    done = command("matmul a.csv a.csv -o c.npy", a_csv="1e200,1\n1,1\n")
-    assert (done.exit_code, os.listdir()) == (1, ["a.csv"])
+    done = command("solve-triangular a.csv b.csv -o x.npy", a_csv="1e-200\n", b_csv="1e200\n")
+    assert (done.exit_code, sorted(os.listdir())) == (1, ["a.csv", "b.csv"])
     assert "since its numbers overflow" in done.stderr
     done = command("solve-triangular a.csv b.csv", a_csv="2,0\nnan,4\n", b_csv="2\n8\n")
     assert (done.exit_code, done.stdout) == (0, "1.0\n2.0\n")
