@@ -5,16 +5,21 @@ from itertools import product
 from math import prod
 
 import dask.array as da
+import numpy as np
 
 from graphmgpu.arrays._mapping import filled
 from graphmgpu.arrays._tiles import Chunking, by_tile, rechunked, require_few, shape_of, tiles_of
 from graphmgpu.backends._base import Tile
 from graphmgpu.graph._mixing import is_resident
 from graphmgpu.program.tiling._edges import regular, sizes
+from graphmgpu.runtime.dask._arrays import meta_of
 
 
 def transposed(x: da.Array, axes: Sequence[int]) -> da.Array:
-    result: da.Array = x if [*axes] == sorted(axes) else da.transpose(x, tuple(axes))
+    """As dask's `transpose`, which would take longer to work out that the meta stays the same."""
+    if (axes := tuple(axes)) == (own := tuple(range(x.ndim))):
+        return x
+    result: da.Array = da.blockwise(np.transpose, axes, x, own, meta=meta_of(x), axes=axes)
     return result
 
 

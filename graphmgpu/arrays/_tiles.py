@@ -22,6 +22,7 @@ from graphmgpu.program._dtypes import DType, is_supported
 from graphmgpu.program._limits import require_size
 from graphmgpu.program._machine import Machine
 from graphmgpu.program.tiling._edges import even, sizes
+from graphmgpu.runtime.dask._arrays import new_array
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._graphs import Task, TaskRef, new_graph
 from graphmgpu.runtime.tasks._copies import from_host, to_host
@@ -130,7 +131,7 @@ def rechunked(x: da.Array, chunks: Chunking) -> da.Array:
 
 def declared(x: da.Array, dtype: DType, on_device: bool) -> da.Array:
     """dask guesses what its results' tiles are, and is sometimes wrong about CuPy's."""
-    return da.Array(x.dask, x.name, x.chunks, meta=meta_for(x.ndim, dtype, on_device))
+    return new_array(x.dask, x.name, x.chunks, meta_for(x.ndim, dtype, on_device))
 
 
 def name_for(label: str, *arguments: Any) -> str:

@@ -18,6 +18,7 @@ from graphmgpu.graph._mixing import is_plain
 from graphmgpu.graph._result import Result
 from graphmgpu.graph._variable import Variable, row_major
 from graphmgpu.program._operand import Operand
+from graphmgpu.runtime.dask._arrays import new_array
 from graphmgpu.runtime.dask._forwarding import Forwarding, forwarded
 from graphmgpu.runtime.device._meta import device_meta
 
@@ -50,6 +51,10 @@ class Array(Forwarding, Result):
 
     def __new__(cls, *arguments: Any, **options: Any) -> "Array":
         return holding(da.Array(*arguments, **options))
+
+    @classmethod
+    def _of(cls, x: da.Array) -> "Array":
+        return holding(x)
 
     dask = forwarded("dask", lambda self: whole_graph(self._variable.value))
     dtype = property(attrgetter("_variable.dtype"))
@@ -146,8 +151,8 @@ def plain(x: Operand) -> da.Array:
             "graphmgpu builds task graphs, which dask's array.query-planning does not accept; "
             "turn that setting off before dask.array is imported"
         )
-    meta = meta_for(x.ndim, x.dtype, x.on_device)
-    return da.Array(stub(x.data), x.data.name, x.stored_chunks, meta=meta)
+    chunks = tuple([tuple(map(int, along)) for along in x.stored_chunks or ()])
+    return new_array(stub(x.data), x.data.name, chunks, meta_for(x.ndim, x.dtype, x.on_device))
 
 
 def meta_for(ndim: int, dtype: np.dtype[Any], on_device: bool) -> Any:

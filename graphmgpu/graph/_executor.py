@@ -14,8 +14,10 @@ from distributed import Client
 
 from graphmgpu.graph._layers import is_one_task
 from graphmgpu.plan._elementwise import only_launches
-from graphmgpu.plan._nodes import Foreign
+from graphmgpu.plan._fusion import MOST_SMALL_TASKS
+from graphmgpu.plan._nodes import Foreign, Node
 from graphmgpu.plan._plan import Plan
+from graphmgpu.runtime.dask._arrays import only_views
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._failure import get_in_threads
 from graphmgpu.runtime.dask._in_task import get_in_task
@@ -26,9 +28,18 @@ from graphmgpu.runtime.device._recording import recorders, running_worker
 
 def is_brief(plan: Plan, client: Client | None) -> bool:
     """Whether the host has so little to do for a plan that one thread should do all of it."""
-    if is_one_task(plan, context_of(client).machine):
-        return True
-    return not client and _launching(plan) is not None
+    machine = context_of(client).machine
+    if client:
+        return is_one_task(plan.nodes, machine)
+    work = [node for node in plan.nodes if not _is_view(node)]
+    return is_one_task(work, machine) or _launching(plan) is not None
+
+
+def _is_view(node: Node) -> bool:
+    """Whether dask's functions have made it, and it takes them next to no time."""
+    if not isinstance(node, Foreign) or node.is_computed:
+        return False
+    return only_views(node.graph, node.names, MOST_SMALL_TASKS)
 
 
 def _launching(plan: Plan) -> list[Any] | None:

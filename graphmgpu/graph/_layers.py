@@ -5,6 +5,7 @@ dask's functions copy a graph to add to it, so with a stub they take constant ti
 added becomes a node in turn. Only `lower` makes a graph that has all tasks.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -17,7 +18,7 @@ from graphmgpu.plan._plan import Plan
 from graphmgpu.plan._sharing import identity_of
 from graphmgpu.program._machine import Machine
 from graphmgpu.program._operand import Operand
-from graphmgpu.runtime.dask._arrays import meta_of
+from graphmgpu.runtime.dask._arrays import meta_of, new_array
 from graphmgpu.runtime.dask._forwarding import Forwarding
 from graphmgpu.runtime.dask._graphs import (
     Graph,
@@ -78,11 +79,11 @@ def _note_reads(node: Node, tasks: list[Any]) -> None:
             sources.add(task.args[0])
 
 
-def is_one_task(plan: Plan, machine: Machine) -> bool:
-    """Whether a plan is short enough to be run as one task."""
-    ours = (node for node in plan.nodes if isinstance(node, Operation | Fused))
+def is_one_task(nodes: Sequence[Node], machine: Machine) -> bool:
+    """Whether a plan's nodes are short enough to be run as one task."""
+    ours = (node for node in nodes if isinstance(node, Operation | Fused))
     layers = (layer for node in ours for layer in lowered(node).values())
-    return is_small(plan.nodes, machine) and sum(len(own) for own, _ in layers) <= MOST_SMALL_TASKS
+    return is_small(nodes, machine) and sum(len(own) for own, _ in layers) <= MOST_SMALL_TASKS
 
 
 def stub(array: Chunked) -> Graph:
@@ -139,7 +140,7 @@ def with_stub(x: da.Array) -> da.Array:
     """A plain dask array with the same values."""
     if isinstance(x.dask.layers.get(x.name), Stub):
         return x
-    return da.Array(stub(data_of(x)), x.name, x.chunks, meta=meta_of(x))
+    return new_array(stub(data_of(x)), x.name, x.chunks, meta_of(x))
 
 
 def whole_graph(x: da.Array) -> Graph:

@@ -19,10 +19,10 @@ from graphmgpu.graph._pickles import reduced
 from graphmgpu.graph._repeats import counting_repeats
 from graphmgpu.plan._fusion import is_small
 from graphmgpu.plan._plan import Plan
-from graphmgpu.runtime.dask._arrays import meta_of
+from graphmgpu.runtime.dask._arrays import meta_of, new_array
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._failure import releasing_at_once, run_in_time
-from graphmgpu.runtime.dask._graphs import all_tasks, futures_in
+from graphmgpu.runtime.dask._graphs import Graph, all_tasks, futures_in
 from graphmgpu.runtime.dask._losses import require_open
 from graphmgpu.runtime.dask._pauses import unbatched
 from graphmgpu.runtime.dask._placement import needed_for
@@ -67,6 +67,11 @@ def _keeping(arrays: Sequence[da.Array]) -> Iterator[list[Future[Any]]]:
 
 class Result(da.Array):
     __slots__ = ()
+
+    @classmethod
+    def _of(cls, x: da.Array) -> "Result":
+        """A plain dask array, which nothing else holds, as one of this type."""
+        raise NotImplementedError
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduced(self, super().__reduce__()[1])
@@ -124,8 +129,7 @@ class Result(da.Array):
         rebuild, arguments = super().__dask_postpersist__()
 
         def of_this_type(*inputs: Any, **options: Any) -> "Result":
-            array = rebuild(*inputs, **options)
-            return type(self)(array.dask, array.name, array.chunks, meta=meta_of(array))
+            return self._of(rebuild(*inputs, **options))
 
         return of_this_type, arguments
 
@@ -135,10 +139,11 @@ def _persisted_by(get: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
     for x in arrays:
         tasks |= all_tasks(x.dask)
     made = get(needed_for(tasks, *chain(*keys)), keys)
-    return [
-        type(x)(dict(zip(own, tiles, strict=True)), x.name, x.chunks, meta=meta_of(x))
-        for x, own, tiles in zip(arrays, keys, made, strict=True)
-    ]
+    held = []
+    for x, own, tiles in zip(arrays, keys, made, strict=True):
+        graph = Graph({x.name: dict(zip(own, tiles, strict=True))}, {x.name: set()})
+        held.append(x._of(new_array(graph, x.name, x.chunks, meta_of(x))))
+    return held
 
 
 def finished(arrays: Sequence[da.Array], in_this_thread: bool = False) -> list[da.Array]:
@@ -150,16 +155,15 @@ def finished(arrays: Sequence[da.Array], in_this_thread: bool = False) -> list[d
     if client and client.asynchronous:
         raise RuntimeError("wait blocks until the workers are done; use a synchronous client")
     with _keeping(arrays) as futures, counting_repeats(arrays, client), ExitStack() as stack:
-        for x in arrays:
-            stack.enter_context(computing(x, plan_of(x)))
+        plans = [*map(plan_of, arrays)]
+        for pair in zip(arrays, plans, strict=True):
+            stack.enter_context(computing(*pair))
         if client:
             await_records()
-        if in_this_thread and not client:
-            held = _persisted_by(executor(None, brief=True), arrays)
-        elif len(arrays) == 1:
-            held = [arrays[0].persist()]
-        else:
-            held = [*dask.persist(*arrays, **with_executor({}))]
+        get = executor(None, brief=True) if in_this_thread and not client else None
+        if plans and all(isinstance(x, Result) for x in arrays):
+            get = get or _direct_executor(Plan.joining(plans), client)
+        held = _persisted_by(get, arrays) if get else [*dask.persist(*arrays, **with_executor({}))]
         if client:
             futures += (future for x in held for future in futures_in(x.dask))
             for future in as_completed(futures_of(held)):

@@ -1,5 +1,6 @@
 """All that has to run for one array."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,11 @@ class Plan:
     @classmethod
     def of(cls, array: Chunked) -> "Plan":
         return cls(array.name, with_elementwise_fused(array))
+
+    @classmethod
+    def joining(cls, plans: Sequence["Plan"]) -> "Plan":
+        """The last of some plans, with the work of all."""
+        return cls(plans[-1].name, [*dict.fromkeys(x for plan in plans for x in plan.nodes)])
 
     @property
     def sources(self) -> set[object]:

@@ -104,3 +104,24 @@ def test_no_thread_is_woken_with_no_cluster(where, finish):
     with Callback(posttask=lambda *arguments: threads.add(arguments[-1])):
         finish(gm.solve(positive(50), random(50)))
     assert threads == {None}  # what the synchronous scheduler calls its worker
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda a: np.linalg.eigh(a),
+        lambda a: [(a @ a).T[1::2], a[0] + 1],
+        lambda a: [np.concatenate([a * 2, a[:3]]) @ a[:, None, 0]],
+    ],
+    ids=["several results", "views", "aliases"],
+)
+def test_waiting_for_several_or_for_views_wakes_no_thread_either(where, job):
+    if where.client:
+        pytest.skip("is about calls with no cluster")
+    threads, a = set(), positive(50)
+    results = job(gm.wait(gm.to_device(a)))
+    with Callback(posttask=lambda *arguments: threads.add(arguments[-1])):
+        results = gm.wait(None, *results)[1:]
+    assert threads == {None}
+    for ours, theirs in zip(results, job(a), strict=True):
+        np.testing.assert_allclose(abs(gm.to_numpy(ours)), abs(theirs), atol=1e-9)

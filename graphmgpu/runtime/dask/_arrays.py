@@ -1,17 +1,20 @@
 """The private parts of dask.array. Workers do without them, as that is slow to import."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from dask._task_spec import DataNode, convert_legacy_graph
+from dask.array.chunk import getitem
 from dask.array.core import slices_from_chunks
+from dask.blockwise import Blockwise
 from dask.typing import Key
 from distributed import Future
 
-from graphmgpu.runtime.dask._graphs import Graph, is_computed
+from graphmgpu.runtime.dask._graphs import Graph, aliased, is_computed
 from graphmgpu.runtime.dask._versions import require_private_parts
 
 require_private_parts(of_arrays=True)
@@ -36,9 +39,31 @@ def _place(array: Any) -> object:
     return array.ctypes.data, array.shape, array.strides, array.dtype
 
 
+def only_views(graph: Graph, names: Iterable[str], most: int) -> bool:
+    """Whether each of these layers exists, or transposes, slices or renames a few chunks."""
+
+    def is_view(task: object) -> bool:
+        return getattr(task, "func", None) in (np.transpose, getitem) or bool(aliased(task))
+
+    layers = [graph.layers[name] for name in names if not is_computed(graph, name)]
+    tasks = ([x.task] if isinstance(x, Blockwise) else x.values() for x in layers)
+    return all(len(x) <= most for x in layers) and all(all(map(is_view, x)) for x in tasks)
+
+
 def optimized(graph: Graph, keys: list[Key]) -> Mapping[Key, Any]:
     tasks: Mapping[Key, Any] = da.optimize(graph, keys)
     return tasks
+
+
+def new_array(graph: Graph, name: str, chunks: Any, meta: Any) -> da.Array:
+    """For chunks and a meta that are in dask's form already. Its constructor would take longer to
+    make sure of that than a small operation takes to record.
+    """
+    if dask.config.get("array_plugins", None):
+        return da.Array(graph, name, chunks, meta=meta)
+    x: da.Array = object.__new__(da.Array)
+    x.dask, x._name, x._chunks, x._meta = graph, name, chunks, meta
+    return x
 
 
 def meta_of(x: da.Array) -> Any:

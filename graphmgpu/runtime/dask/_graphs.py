@@ -79,6 +79,13 @@ def with_stored_replaced(graph: Graph, chunks: Mapping[Key, Any]) -> Graph:
     return Graph(layers, graph.dependencies)
 
 
+def aliased(task: Any) -> Key | None:
+    """The key for which an entry of a graph is only another name."""
+    if isinstance(task, Alias):
+        return task.target
+    return task if type(task) is tuple and task and type(task[0]) is str else None
+
+
 def literal(value: object) -> DataNode:
     """An argument that a task is given as it is, whatever it holds."""
     return DataNode(None, value)

@@ -20,7 +20,7 @@ from distributed.comm import get_address_host
 from distributed.scheduler import TaskState
 from distributed.stealing import fast_tasks
 
-from graphmgpu.runtime.dask._graphs import Task
+from graphmgpu.runtime.dask._graphs import Task, aliased
 from graphmgpu.runtime.dask._reruns import earlier_pivots
 from graphmgpu.runtime.dask._warnings import running_operation
 from graphmgpu.runtime.device._recording import running_key
@@ -98,8 +98,8 @@ def needed_for(tasks: dict[Key, Any], *results: Key) -> dict[Key, Any]:
     needed, keys = dict[Key, Any](), [*results]
     while keys:
         if (key := keys.pop()) not in needed and key in tasks:
-            needed[key] = tasks[key]
-            keys += tasks[key].dependencies if isinstance(tasks[key], Task) else ()
+            task = needed[key] = tasks[key]
+            keys += task.dependencies if isinstance(task, Task) else filter(None, [aliased(task)])
     return needed
 
 

@@ -17,8 +17,8 @@ OLDEST, NEWEST = "2026.7.1", "2026.11.0"
 _PRIVATE_PARTS = {
     "dask._task_spec": "Alias DataNode List Task TaskRef convert_legacy_graph",
     "dask.array": (
-        "Array._chunks Array._key_array Array._meta Array._name core._setup_zarr_store "
-        "core.handle_out einsumfuncs.parse_einsum_input"
+        "Array._chunks Array._key_array Array._meta Array._name chunk.getitem "
+        "core._setup_zarr_store core.handle_out einsumfuncs.parse_einsum_input"
     ),
     "dask.blockwise": "Blockwise().indices Blockwise().output_indices Blockwise().task",
     "dask.callbacks": "Callback._callback Callback.active",
