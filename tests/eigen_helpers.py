@@ -1,5 +1,7 @@
 """Hermitian matrices, and how well their eigenproblems are solved."""
 
+import csv
+
 import numpy as np
 import scipy.linalg
 from helpers import random
@@ -82,3 +84,14 @@ def hard_spectra(n):
         "tiny": hermitian(n) * 1e-160,
         "tiny in single": hermitian(n, "complex64") * np.float32(1e-32),
     }
+
+
+def real_matrices(folder, pytestconfig):
+    """The Hermitian parts of those from applications that are small enough."""
+    largest = 2500 if pytestconfig.getoption("--all-clusters") else 500
+    with (folder / "MANIFEST.tsv").open() as manifest:
+        rows = [row for row in csv.DictReader(manifest, delimiter="\t") if int(row["n"]) <= largest]
+    assert rows
+    for row in rows:
+        a = gm.load(folder / row["file"]).toarray()
+        yield a + a.conj().T

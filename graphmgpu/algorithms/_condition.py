@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from graphmgpu.kernels._condition import PROBES, log_of_norm, verdict
+from graphmgpu.kernels._condition import PROBES, extremes, verdict
 from graphmgpu.kernels._copies import side_by_side
 from graphmgpu.kernels._vectors import summarized
 from graphmgpu.program._operand import Operand
@@ -44,4 +44,4 @@ def judge(p: Program, process: str, solutions: Operand, products: Operand) -> No
         blocks.append(p.input(name, x, (0, n), (0, width))[range(n), range(width - PROBES, width)])
     result = p.result(Tiling(()), on_device=False)[()]
     warn = partial(verdict, process, solutions.dtype)
-    p.call(result, summarized, warn, log_of_norm, solutions.on_device, *blocks)
+    p.call(result, summarized, warn, extremes, solutions.on_device, *blocks)

@@ -8,7 +8,15 @@ import dask.array as da
 import numpy as np
 
 from graphmgpu.arrays._mapping import filled
-from graphmgpu.arrays._tiles import Chunking, by_tile, rechunked, require_few, shape_of, tiles_of
+from graphmgpu.arrays._tiles import (
+    Chunking,
+    by_tile,
+    name_for,
+    rechunked,
+    require_few,
+    shape_of,
+    tiles_of,
+)
 from graphmgpu.backends._base import Tile
 from graphmgpu.graph._mixing import is_resident
 from graphmgpu.program.tiling._edges import regular, sizes
@@ -16,10 +24,11 @@ from graphmgpu.runtime.dask._arrays import meta_of
 
 
 def transposed(x: da.Array, axes: Sequence[int]) -> da.Array:
-    """As dask's `transpose`, which would take longer to work out that the meta stays the same."""
+    """As dask's `transpose`, which would take far longer to find the meta and the name."""
     if (axes := tuple(axes)) == (own := tuple(range(x.ndim))):
         return x
-    result: da.Array = da.blockwise(np.transpose, axes, x, own, meta=meta_of(x), axes=axes)
+    how = {"name": name_for("transpose", x.name, axes), "meta": meta_of(x)}
+    result: da.Array = da.blockwise(np.transpose, axes, x, own, axes=axes, **how)
     return result
 
 

@@ -10,9 +10,10 @@ of the probes are scaled far down, and half far up. At least one half stays in r
 both do.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from math import log
+from math import inf, log
 from typing import Any
 
 import numpy as np
@@ -49,18 +50,26 @@ def _probes(n: int, single: bool) -> HostArray:
 
 
 @np.errstate(all="ignore")
-def log_of_norm(probed: Tile) -> Tile:
-    """It is infinite if both halves of the probes have overflowed. So it is if a row has only
-    zeros, which come from dividing by a pivot that has overflowed.
+def extremes(probed: Tile) -> Tile:
+    """All that an estimate needs of M times the probes. Three are the largest sums of a row's
+    logarithms: in each half, and in both. The last is the least sum of a row's sizes, negated.
     """
     sizes = abs(probed)
-    logs = np.log(sizes).reshape(len(probed), 2, _HALF).sum(axis=2, dtype=float) / _HALF
-    of_halves, of_both = logs.max(axis=0), logs.sum(axis=1).max() / 2
-    small, large = (of_halves[at] - _EXPONENTS[at] * log(2) for at in range(2))
-    underflowed = of_halves[0] < log(np.finfo(probed.dtype).tiny)
-    if_overflowed = np.where(small < np.inf, small, np.inf)
-    found = np.where(large < np.inf, np.where(underflowed, large, of_both), if_overflowed)
-    return np.where(sizes.sum(axis=1).min() == 0, np.inf, found)
+    logs = np.log(sizes).reshape(len(probed), 2, _HALF).sum(axis=2, dtype=float).T
+    return np.stack([*logs, logs[0] + logs[1], -sizes.sum(axis=1, dtype=float)]).max(axis=1)
+
+
+def log_of_norm(found: Sequence[float], dtype: DType) -> float:
+    """From the `extremes`. It is infinite if both halves of the probes have overflowed. So it is if
+    a row has only zeros, which come from dividing by a pivot that has overflowed.
+    """
+    *sums, of_both, least = found
+    small, large = (x / _HALF - power * log(2) for x, power in zip(sums, _EXPONENTS, strict=True))
+    if least == 0 or not (small < inf or large < inf):
+        return inf
+    if not large < inf:
+        return small
+    return large if sums[0] / _HALF < log(np.finfo(dtype).tiny) else of_both / PROBES
 
 
 def _is_out_of_range(of_inverse: float, of_matrix: float, dtype: DType) -> bool:
@@ -82,8 +91,9 @@ def rcond(of_inverse: float, of_matrix: float, dtype: DType) -> float:
     return float(np.exp(-of_inverse - of_matrix)) if np.isfinite(of_matrix) else np.nan
 
 
-def verdict(process: str, dtype: DType, of_inverse: float, of_matrix: float) -> bool:
-    """Warns the caller's process if a matrix with these logarithms of norms calls for that."""
+def verdict(process: str, dtype: DType, *found: Sequence[float]) -> bool:
+    """Warns the caller's process if the `extremes` of the inverse and the matrix call for that."""
+    of_inverse, of_matrix = (log_of_norm(each, dtype) for each in found)
     if _is_out_of_range(of_inverse, of_matrix, dtype):
         warn_of_range(process, dtype)
     else:

@@ -40,17 +40,11 @@ def summarized(
     on_device: bool,
     *blocks: LazyView,
 ) -> Tile:
-    """Call a function with one number for each block, which `summary` finds where the block is."""
-
-    def summarize(numbers: Tile, *arrays: Tile) -> None:
-        for at, array in enumerate(arrays):
-            numbers[at] = summary(array)
-
+    """Call a function with a few numbers of each block, which `summary` finds where that is."""
     with device(on_device).queue() as queue:
-        numbers = queue.empty((len(blocks),), np.dtype(float))
         arrays = [copy_of(queue, block, block.open().dtype) for block in blocks]
         with queue.computing() as compute:
-            compute.call(summarize, numbers, *arrays)
+            queue.keep(numbers := compute.call(lambda: np.stack([*map(summary, arrays)])))
         found = queue.read_back(numbers).tolist()
     with np.errstate(all="ignore"):
         return in_form(form, function(*found))

@@ -113,7 +113,8 @@ def test_the_estimate_is_near_the_condition_number():
     n, probes = 600, _condition.Probes(600, single=False)[:]
     laplacian = 2 * np.eye(n) - np.eye(n, k=1) - np.eye(n, k=-1)
     for a in random((n, n)), conditioned(n, 1e9), laplacian, np.diag(np.arange(1.0, n + 1)):
-        norms = map(_condition.log_of_norm, (np.linalg.solve(a, probes), a @ probes))
+        found = map(_condition.extremes, (np.linalg.solve(a, probes), a @ probes))
+        norms = [_condition.log_of_norm(each, a.dtype) for each in found]
         estimate = 1 / _condition.rcond(*norms, a.dtype)
         assert 1 / 4 < estimate / np.linalg.cond(a, np.inf) < 10
 

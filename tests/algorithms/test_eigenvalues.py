@@ -1,6 +1,5 @@
 """Hermitian eigenproblems, on one device and by splitting the spectrum."""
 
-import csv
 import os
 import signal
 
@@ -16,6 +15,7 @@ from eigen_helpers import (
     errors,
     hard_spectra,
     hermitian,
+    real_matrices,
     with_one_triangle,
     with_spectrum,
 )
@@ -108,13 +108,8 @@ def test_a_split_outside_the_spectrum_is_made_again(little_room, monkeypatch):
 
 
 def test_real_matrices(matrices, monkeypatch, pytestconfig):
-    largest = 2500 if pytestconfig.getoption("--all-clusters") else 500
-    with (matrices / "MANIFEST.tsv").open() as manifest:
-        rows = [row for row in csv.DictReader(manifest, delimiter="\t") if int(row["n"]) <= largest]
-    assert rows
-    for row in rows:
-        a = gm.load(matrices / row["file"]).toarray()
-        assert_as_accurate_as_lapack(a := a + a.conj().T, gm.eigh(a))
+    for a in real_matrices(matrices, pytestconfig):
+        assert_as_accurate_as_lapack(a, gm.eigh(a))
         with monkeypatch.context() as patch:
             patch.setattr("graphmgpu.drivers._basics.stored_bytes", lambda _: 4 * a.nbytes)  # noqa: B023
             assert_as_accurate_as_lapack(a, gm.eigh(a))

@@ -13,6 +13,7 @@ from eigen_helpers import (
     errors,
     hard_spectra,
     hermitian,
+    real_matrices,
     with_one_triangle,
     with_spectrum,
 )
@@ -106,6 +107,11 @@ def test_a_matrix_of_ones(two_stages, dtype, shift):
     """
     a = np.ones((n := 400, n), dtype) + shift * np.eye(n, dtype=dtype)
     assert (errors(a, *computed(gm.eigh(a))) < [n / 4, 30]).all()
+
+
+def test_real_matrices(two_stages, matrices, pytestconfig):
+    for a in real_matrices(matrices, pytestconfig):
+        assert_as_accurate_as_lapack(a, gm.eigh(a))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
