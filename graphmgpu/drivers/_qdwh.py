@@ -9,16 +9,25 @@ Three steps take the values above a twentieth to 1. If few lie below that, they 
 subspace is found, and its polar factor is a far smaller problem of the same kind.
 """
 
-from math import ceil, sqrt
+from functools import partial
+from math import ceil, inf, sqrt
 from typing import Any
 
 import numpy as np
 
-from graphmgpu.drivers._basics import add_diagonal, cholesky, hermitian_product, solve_triangular
+from graphmgpu.drivers._basics import (
+    add_diagonal,
+    cholesky,
+    decomposed,
+    has_room,
+    hermitian_product,
+    solve_triangular,
+)
 from graphmgpu.drivers._blocks import hermitian_part, random, side_by_side
 from graphmgpu.drivers._matrix import Matrix, options, wait
 from graphmgpu.drivers._norms import column_norms, frobenius_norm, unit_scales, with_gram
 from graphmgpu.drivers._orthonormal import orthonormalized
+from graphmgpu.kernels import _decompositions
 
 #: The weights are those for a `low` of at least this. Smaller values grow 19 times in a step.
 _LEAST_LOW = 0.05
@@ -32,6 +41,8 @@ _DEFLATED_SHARE, _DIMENSIONS = 0.02, 20
 #: A larger share of all dimensions would cost more than another step.
 _WIDEST = 0.2
 _OVERSAMPLING = 8
+#: So few columns take an SVD. They could not be deflated again, and might need many steps.
+_NARROW = 128
 
 
 def polar_factor(a: Matrix, *, hermitian: bool = False) -> Matrix:
@@ -43,7 +54,7 @@ def polar_factor(a: Matrix, *, hermitian: bool = False) -> Matrix:
     n, epsilon = a.shape[1], float(np.finfo(options().dtype).eps)
     tidied = hermitian_part if hermitian else lambda x: x
     x, gram, _ = with_gram(tidied(_with_full_rank(a)), usually=1)
-    norm, low = sqrt(_largest_eigenvalue(gram)), _LEAST_LOW
+    norm, low, before = sqrt(_largest_eigenvalue(gram)), _LEAST_LOW, inf
     usual = np.arange(0.5, n) * (0.7 / n)  # for `explain`: a random matrix has as many near 0
     for _step in range(_MOST_STEPS):
         weights = _weights(low)
@@ -52,8 +63,10 @@ def polar_factor(a: Matrix, *, hermitian: bool = False) -> Matrix:
         x, gram, distance = with_gram(x, usually=float(np.linalg.norm(1 - usual**2)))
         if distance**3 < 2 * epsilon:
             return _last_step(x, gram, hermitian, is_near=distance**2 < epsilon)
-        if distance**2 > n * (_DEFLATED_SHARE + (1 - low**2) ** 2):
-            low = _LEAST_LOW
+        # If more steps have not lessened their number, the small values are far below the rest.
+        share = _WIDEST if distance > 0.99 * before else _DEFLATED_SHARE
+        if distance**2 > n * (share + (1 - low**2) ** 2):
+            low, before = _LEAST_LOW, distance
         elif (1 - low**2) ** 2 < epsilon:
             if v := _unconverged_subspace(gram, distance):
                 x = _last_step(x, gram, hermitian, is_near=True)
@@ -79,9 +92,11 @@ def _unconverged_subspace(gram: Matrix, distance: float) -> Matrix | None:
         return None
     (e,) = wait(add_diagonal(gram, -1))
     v = orthonormalized(e @ (e @ random((n, width), seed=2)))
-    (probes,) = wait(e @ (e @ random((n, _OVERSAMPLING), seed=3)))
-    missed = frobenius_norm(probes - v @ (v.H @ probes), usually=0)
-    return v if missed <= 8 * epsilon * (frobenius_norm(probes) + 1) else None
+    missed = random((n, _OVERSAMPLING), seed=3)
+    for _power in range(2):  # projecting each product keeps its rounding errors out of the test
+        missed = e @ missed
+        missed = missed - v @ (v.H @ missed)
+    return v if frobenius_norm(missed, usually=0) <= 10 * epsilon * (distance + 1) else None
 
 
 def _deflated(x: Matrix, v: Matrix, hermitian: bool) -> tuple[Matrix, bool]:
@@ -91,7 +106,11 @@ def _deflated(x: Matrix, v: Matrix, hermitian: bool) -> tuple[Matrix, bool]:
     the rest of X are removed, and so are those that are not Hermitian. That may shorten columns.
     """
     (y,) = wait(x @ v)
-    u = polar_factor(y)
+    if (width := v.shape[1]) <= _NARROW and has_room(y.shape):
+        u = decomposed(partial(_decompositions.polar, False), y, y.shape, (width, width))[0]
+        u = _last_step(u, u.H @ u, False, is_near=True)
+    else:
+        u = polar_factor(y)
     z = x.H @ u
     (z,) = wait(z - v @ (v.H @ z))
     (x,) = wait(x + (u - x @ z - y) @ v.H)
