@@ -30,10 +30,10 @@ def eigh(
 
     scratch = size + blocking.scratch(n, columns, dtype)
     held = a.held_bytes * a.on_device + n * columns * dtype.itemsize
-    room, group = spare_bytes(machine, scratch, held), blocking.group
-    products = Extents(n, n, 2 * blocking.delay), Extents(2 * group, max(1, columns), n)
-    workspace = planned_workspace(p, room, *products)
+    products = [Extents(n, n, 2 * blocking.delay), Extents(2 * blocking.group, columns, n)]
+    products += [Extents(blocking.merged, blocking.merged, n // 2)] * vectors
+    workspace = planned_workspace(p, spare_bytes(machine, scratch, held), *products)
     touched = n // blocking.width * size // 3  # each panel's product reads the rest of the matrix
     effort = Effort(blocking.flops(n, columns, dtype), touched, scratch, workspace=workspace)
-    request = _two_stage.Request(lower, chosen, blocking, effort, machine.arithmetic, room)
+    request = _two_stage.Request(lower, chosen, blocking, effort, machine.arithmetic)
     p.call(results, _two_stage.eigh, request, A, effort=effort, owner=owner)

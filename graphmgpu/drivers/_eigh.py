@@ -8,10 +8,11 @@ import numpy as np
 
 from graphmgpu.algorithms import _two_stage
 from graphmgpu.algorithms._copies import ResultType
+from graphmgpu.algorithms._copies import part as part_of
 from graphmgpu.backends._base import HostArray
 from graphmgpu.drivers._basics import cholesky, completed, has_room, on_one_device, solve_triangular
 from graphmgpu.drivers._blocks import constant, identity, side_by_side
-from graphmgpu.drivers._matrix import Matrix, copied, job, options, run_all, values_of, wait
+from graphmgpu.drivers._matrix import Matrix, copied, job, options, run, run_all, values_of, wait
 from graphmgpu.drivers._norms import frobenius_norm, unit_scales
 from graphmgpu.drivers._qdwh import KEPT_MATRICES
 from graphmgpu.drivers._signs import signed_eigenvectors
@@ -69,12 +70,25 @@ def fits_one_device(n: int) -> bool:
 
 
 def _takes_two_stages(n: int) -> bool:
-    """It needs room for the operand, a copy of that, and the eigenvectors."""
-    machine, dtype = options().machine, options().dtype
-    if not (machine.cuda and n >= TWO_STAGES_FROM):
-        return False
-    size = 3 * n * n * dtype.itemsize + Blocking.of(n, dtype).scratch(n, n, dtype)
-    return size <= stored_bytes(machine.budget)
+    return options().machine.cuda and n >= TWO_STAGES_FROM and _has_room_for_two_stages(n, n)
+
+
+def _has_room_for_two_stages(n: int, columns: int) -> bool:
+    """For the operand, a copy of that, and so many eigenvectors."""
+    dtype = options().dtype
+    size = (2 * n + columns) * n * dtype.itemsize + Blocking.of(n, dtype).scratch(n, columns, dtype)
+    return size <= stored_bytes(options().machine.budget)
+
+
+def _in_two_stages(a: Matrix, problem: Problem, chosen: range, owner: int | None) -> list[Matrix]:
+    n = a.shape[0]
+    if problem.vectors and not _has_room_for_two_stages(n, len(chosen)):  # all are made in place
+        w, v = _in_two_stages(a, problem, range(n), owner)
+        rows = run("part", options(dtype=w.dtype), part_of, w.as_columns(), chosen, range(1), (0,))
+        return [rows, copied(v, chosen)]
+    how: dict[str, Any] = {"lower": problem.lower, "vectors": problem.vectors, "owner": owner}
+    how |= {"chosen": chosen, "blocking": Blocking.of(n, options().dtype)}
+    return run_all("decompose", options(), _two_stage.eigh, a, **how)
 
 
 def _workspace(n: int) -> int:
@@ -107,9 +121,7 @@ def _on_one_device(
 ) -> list[Matrix]:
     n, dtype = a.shape[0], options().dtype
     if _takes_two_stages(n):
-        how: dict[str, Any] = {"chosen": chosen, "blocking": Blocking.of(n, dtype), "owner": owner}
-        how |= {"lower": problem.lower, "vectors": problem.vectors}
-        return run_all("decompose", options(), _two_stage.eigh, a, **how)
+        return _in_two_stages(a, problem, chosen, owner)
     # The reduction to tridiagonal form reads the rest of the matrix for each column.
     flops = flops_of(n, problem.vectors) * (4 if dtype.kind == "c" else 1)
     effort = Effort(flops, n**3 // 3 * dtype.itemsize, _workspace(n) + n * n * dtype.itemsize)

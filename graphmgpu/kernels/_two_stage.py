@@ -1,5 +1,6 @@
 """The kernel that hands one Hermitian matrix to a GPU's two-stage eigensolver."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from graphmgpu.kernels._decompositions import require_finite
 from graphmgpu.program._dtypes import Arithmetic
 from graphmgpu.program._steps import Effort, Form
 from graphmgpu.program.tiling._two_stage import Blocking, pitch_of
+from graphmgpu.runtime.device._device import Device
 from graphmgpu.runtime.device._process import device
 from graphmgpu.runtime.device._queue import Queue
 from graphmgpu.runtime.tasks._output import closed
@@ -23,7 +25,6 @@ class Request(NamedTuple):
     blocking: Blocking
     effort: Effort
     arithmetic: Arithmetic
-    engine_bytes: int  # as in `Staging`
 
 
 def eigh(forms: Form | tuple[Form, ...], request: Request, block: LazyView) -> Any:
@@ -33,13 +34,26 @@ def eigh(forms: Form | tuple[Form, ...], request: Request, block: LazyView) -> A
     with (own := device(needs_cuda=True)).queue() as queue:
         results = [queue.empty(form.shape, form.dtype) for form in forms]
         queue.fill(a := queue.empty((n, pitch_of(n)), dtype)[:, :n], view)
-        own.make_room(request.blocking.scratch(n, len(request.chosen) * len(forms[1:]), dtype))
-        room = queue.room(request.engine_bytes, request.effort.workspace)
+        scratch = request.blocking.scratch(n, len(request.chosen) * len(forms[1:]), dtype)
+        workspace = _room_for_engine(own, scratch, request.effort.workspace)
+        room = queue.room(workspace, workspace)
         engine = queue.backend.engine_for(request.arithmetic, dtype, room)
         with queue.computing() as compute:
             compute.call(_solve, queue, compute, engine, request, a, *results)
         queue.flops += request.effort.flops
         return closed(queue, results, forms)
+
+
+def _room_for_engine(own: Device, scratch: int, workspace: int) -> int:
+    """Makes room for the solver's scratch, and for as much of the engine's workspace as can be.
+    Nothing spills for the solver later, so the engine must take no more.
+    """
+    for size in workspace, workspace // 2, workspace // 4:
+        with suppress(MemoryError):
+            own.make_room(scratch + size)
+            return size
+    own.make_room(scratch)
+    return 0
 
 
 def _solve(
@@ -57,6 +71,7 @@ def _solve(
     with np.errstate(all="ignore"):
         w.set(np.ldexp(values, exponent).astype(w.dtype))
     for at in range(0, 0 if v is None else v.shape[1], step):
-        columns = v[:, at : at + step]
-        found = _signs.leaders(float(info.eps), 0, None, columns.T)
-        _signs.turn_vectors(float(info.eps), 0, columns, found)
+        columns, epsilon = v[:, at : at + step], float(info.eps)
+        stream.copy(rows := a[: columns.shape[1]], columns.T)  # where each vector is contiguous
+        _signs.turn_rows(epsilon, 0, rows, _signs.leaders(epsilon, 0, None, rows))
+        stream.copy(columns, rows.T)

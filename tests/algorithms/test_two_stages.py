@@ -6,6 +6,7 @@ import sys
 import dask
 import numpy as np
 import pytest
+import scipy.linalg
 from eigen_helpers import (
     assert_as_accurate_as_lapack,
     computed,
@@ -67,6 +68,7 @@ def structured(n):
         "a permutation": np.eye(n)[::-1],
         "an arrow": np.pad(np.diag(np.arange(n - 1.0)), (1, 0), constant_values=1),
         "graded rows": hermitian(n) * np.outer(*[np.geomspace(1, 1e-150, n)] * 2),
+        "decaying": scipy.linalg.toeplitz(0.2 ** np.arange(n)).astype("float32"),
         "equal blocks": np.kron(np.eye(n // 21), hermitian(21, "complex128")),
         "nearly subnormal": hermitian(n) * 1e-305,
     }
@@ -124,6 +126,13 @@ def test_subsets(two_stages, dtype):
     assert_matches(gm.eigvalsh(a, subset_by_index=[1, 2]), np.array([1, 2], a.real.dtype))
 
 
+def test_a_subset_for_which_there_is_no_room_beside_all_vectors(two_stages, monkeypatch):
+    two_stages(SMALL)
+    monkeypatch.setattr(_eigh, "_has_room_for_two_stages", lambda n, columns: columns == n)
+    a = hermitian(70)
+    assert_as_accurate_as_lapack(a, gm.eigh(a, subset_by_index=[3, 60]), slice(3, 61))
+
+
 def test_the_drivers_around_it(two_stages, little_room):
     """Whole numbers, a generalized problem, and an SVD."""
     two_stages(SMALL)
@@ -148,7 +157,7 @@ def test_entries_that_are_not_finite(two_stages, bad):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_many_sweeps_at_once(two_stages, dtype, arithmetic):
     """A race between thread blocks would change the bits from one run to the next."""
-    a = hermitian(3001, dtype)
+    a = hermitian(3001, dtype) + 1  # so that its norm is far above its entries
     with dask.config.set({"graphmgpu.arithmetic": arithmetic}):
         first, second = (computed(gm.eigh(a)) for _ in range(2))
     np.testing.assert_array_equal(first[1], second[1])

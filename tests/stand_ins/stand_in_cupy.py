@@ -271,6 +271,21 @@ def _on_the_cpu(kernel):
     return launch
 
 
+@np.errstate(all="ignore")
+def _geqrf(a, tau):
+    """Unlike LAPACK it does not scale its norms, as nothing says that cuSOLVER does."""
+    if a.strides[0] != a.itemsize or not tau.flags.c_contiguous:
+        raise ValueError("cuSOLVER cannot read an array with these strides")
+    for at in range(len(tau)):
+        v, rest, alpha = a[at:, at], a[at:, at + 1 :], a[at, at]
+        beta, tau[at] = -np.copysign(np.sqrt((abs(v) ** 2).sum()), alpha.real), 0
+        if beta and (v[1:].any() or alpha.imag):
+            tau[at], v[0], v[1:] = (beta - alpha) / beta, 1, v[1:] / (alpha - beta)
+            rest -= np.outer(tau[at].conj() * v, v.conj() @ rest)
+            v[0] = beta
+    return np.zeros(1, np.int32)
+
+
 def _adapt_backend(backend):
     """Our CUDA backend keeps its streams, events, memory and routes, and gets the CPU's kernels."""
     from graphmgpu.backends import _host
@@ -338,15 +353,7 @@ def _adapt_backend(backend):
                 rows[[row, pivot]] = rows[[pivot, row]]
             rows[:, start:stop], self.pivots._values[start:stop] = panel, pivots + start
 
-    def geqrf(a, tau):
-        import scipy.linalg
-
-        if a.strides[0] != a.itemsize or not tau.flags.c_contiguous:
-            raise ValueError("cuSOLVER cannot read an array with these strides")
-        (a[...], tau[...]), _ = scipy.linalg.qr(a, mode="raw")
-        return np.zeros(1, np.int32)
-
-    backend.CudaPanels, backend.CudaStream.geqrf = Panels, on_stream(_on_the_cpu(geqrf))
+    backend.CudaPanels, backend.CudaStream.geqrf = Panels, on_stream(_on_the_cpu(_geqrf))
     names = "trsm", "potrf", "getrf", "column_squares", "mirror", "row_order", "move_rows"
     kernels = {name: _on_the_cpu(getattr(cpu, name)) for name in names}
     kernels |= {"gemm": _on_the_cpu(gemm), "copy": copy, "download": download, "evaluate": evaluate}

@@ -25,9 +25,7 @@ def reduce_to_band(products: Products, a: Tile, blocking: Blocking) -> Tile:
     # What A lacks is -left @ right. Their columns and rows are V and W in turn, and W^H and V^H.
     left, right = (cupy.empty((2 * blocking.delay, pitch_of(n)), a.dtype) for _ in range(2))
     left, right = left[:, :n].T, right[:, :n]
-    # If a panel's rows are equal, so are those of its rounding errors, and of all later reflectors.
-    # Errors would then add up in one direction. Changing last digits at random prevents that.
-    jitter = 1 + np.finfo(a.dtype).eps * uniform_like(a[:width].real).T
+    noise = _Noise(a[:width])
     for first in range(0, len(taus), blocking.delay):
         depth = 0
         for start in range(first, min(first + blocking.delay, len(taus)), width):
@@ -35,18 +33,38 @@ def reduce_to_band(products: Products, a: Tile, blocking: Blocking) -> Tile:
             panel = left[start:, depth : depth + width]
             cupy.conjugate(a[start:stop, start:], out=panel.T)
             products.gemm(-1, left[start:, :depth], right[:depth, start:stop], 1, panel)
-            panel[width:] *= jitter[stop:]
+            noise.add_to(panel[width:].T)
             statuses.append(stream.geqrf(panel[width:], tau))
             stream.copy(a[start:, start:stop], panel)
             lacking = left[stop:, : depth + 2 * len(tau)], right[: depth + 2 * len(tau), stop:]
             _add_update(products, a[stop:, stop:], *lacking, tau)
             depth += 2 * len(tau)
-        rest = a[stop:, stop:]
-        products.gemm(-1, left[stop:, :depth], right[:depth, stop:], 1, rest, upper=True)
+        # A row of `left` has entries of V and of W, whose norm says little about either.
+        rest, factors = a[stop:, stop:], (left[stop:, :depth], right[:depth, stop:])
+        products.gemm(-1, *factors, 1, rest, upper=True, normwise=False)
         stream.mirror(rest, "hermitian")
     if statuses:
         require_zero(cupy.concatenate(statuses).min(), "geqrf", a)
     return taus
+
+
+class _Noise:
+    """It is no larger than a rounding error, and guards a panel's QR against two things.
+
+    If the panel's rows are equal, so are those of its rounding errors and of all later reflectors,
+    and errors add up in one direction. If its rank is low, columns shrink until squares underflow.
+    """
+
+    def __init__(self, like: Tile) -> None:
+        epsilon, random = np.finfo(like.dtype).eps, uniform_like(like.real)
+        self._least = epsilon**2
+        self._factors, self._terms = 1 + epsilon * random, self._least * random
+
+    def add_to(self, columns: Tile) -> None:
+        """They come as rows. One that is negligible becomes zero, and so needs no reflector."""
+        matters = abs(columns).max(axis=1, keepdims=True) > self._least
+        columns += self._terms[:, : columns.shape[1]]
+        columns *= self._factors[:, : columns.shape[1]] * matters
 
 
 def _add_update(products: Products, a: Tile, left: Tile, right: Tile, tau: Tile) -> None:

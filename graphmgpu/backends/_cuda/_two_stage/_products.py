@@ -11,18 +11,19 @@ from graphmgpu.program._dtypes import Scalar
 
 
 class Products:
-    """For matrices and stacks. The solver's error is bounded in norms, so theirs may be too."""
+    """For matrices and stacks."""
 
     def __init__(self, stream: Any, engine: Engine) -> None:
         self.stream, self._engine = stream, engine
         self.flops = Counter[str]()  # as the engine counts them
 
-    def gemm(
-        self, alpha: Scalar, a: Tile, b: Tile, beta: Scalar, c: Tile, upper: bool = False
-    ) -> Tile:
-        """Returns c, which becomes alpha * a @ b + beta * c."""
+    def gemm(self, alpha: Scalar, a: Tile, b: Tile, beta: Scalar, c: Tile, **how: bool) -> Tile:
+        """Returns c, which becomes alpha * a @ b + beta * c. `how` has flags of a `Product`. Errors
+        are bounded by norms unless it says otherwise, as suits orthogonal transformations.
+        """
         if a.size and b.size:
-            product = Product(alpha, ProductOperand(a), ProductOperand(b), beta, c, upper, True)
+            left, right, how = ProductOperand(a), ProductOperand(b), {"normwise": True} | how
+            product = Product(alpha, left, right, beta, c, **how)
             self.flops.update(self._engine.multiply(self.stream, product))
         else:
             self.stream.combine(c, beta)
