@@ -19,8 +19,8 @@ from graphmgpu.kernels._stacks import StackTask
 from graphmgpu.kernels._structures import Structure
 from graphmgpu.runtime.dask._warnings import THIS_PROCESS
 
-#: With no cluster, a system up to this size is solved as a stack of one. That is one operation,
-#: and the many of a large solve would take far longer to build than to compute.
+#: With no cluster, a matrix up to this size is solved or inverted as a stack of one. That is one
+#: operation, and the many for a large one would take far longer to build than to compute.
 _SMALL_SIDE = 128
 
 _STRUCTURES: dict[str, Structure] = {
@@ -54,6 +54,11 @@ def _is_small(a: Matrix, b: Matrix) -> bool:
     """Tiles that the caller has chosen are kept."""
     cut = options().tile or any(len(sizes or ()) > 1 for sizes in a.chunks)
     return not (cut or job().context.clustered) and 0 < min(b.shape) <= max(b.shape) <= _SMALL_SIDE
+
+
+def _as_stack_of_one(name: str, stack: StackJob, *matrices: Matrix) -> Matrix:
+    task = StackTask(options().dtype, False, THIS_PROCESS)
+    return run(name, options(on_device=False), _stacks.stacked, stack, task, *matrices)
 
 
 def solve(
@@ -125,9 +130,8 @@ def solve(
     def driver(a: Matrix, b: Matrix) -> Matrix:
         if not _is_small(a, b):
             return _systems.solve(a, b, structure=structure, lower=lower)
-        columns, task = b.as_columns(), StackTask(options().dtype, False, THIS_PROCESS)
-        stack = StackJob(batched, (ResultType(b.shape),), flops(*columns.shape))
-        return run("solve", options(on_device=False), _stacks.stacked, stack, task, a, columns)
+        stack = StackJob(batched, (ResultType(b.shape),), flops(*b.as_columns().shape))
+        return _as_stack_of_one("solve", stack, a, b.as_columns())
 
     def flops(n: int, width: int) -> float:
         return factoring_flops(structure, n) + 2 * n * n * (width + 2)
@@ -160,9 +164,13 @@ def inv(
     structure, lower = structure_of(assume_a), check.flag(lower, "lower")
     a, (tile, finite) = check.squares(a, "a"), check.options(tile, check_finite)
     n = a.shape[-1]
-    single = partial(
-        on_square, partial(_systems.inverse, structure=structure, lower=lower), tile, finite
-    )
     flops = factoring_flops(structure, n) + 2 * n**3
     stack = StackJob(partial(_small_systems.solve, structure, lower), (ResultType((n, n)),), flops)
+
+    def driver(a: Matrix) -> Matrix:
+        if _is_small(a, a):
+            return _as_stack_of_one("inv", stack, a)
+        return _systems.inverse(a, structure=structure, lower=lower)
+
+    single = partial(on_square, driver, tile, finite)
     return Stackable("inv", single, stack)(tile, finite, check.solve_dtype(a.dtype), a)[0]

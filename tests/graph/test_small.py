@@ -75,6 +75,14 @@ def test_a_small_solve_is_one_operation_with_no_cluster(where, shape):
     np.testing.assert_allclose(a @ gm.to_numpy(x), b, atol=1e-12)
 
 
+def test_a_small_inverse_is_that_of_a_stack_with_no_cluster(where):
+    if where.client:
+        pytest.skip("is about calls with no cluster")
+    x = gm.inv((stack := random((3, 20, 20), "float32"))[1])
+    assert len(x.dask.layers) == 1
+    np.testing.assert_array_equal(gm.to_numpy(x), gm.to_numpy(gm.inv(stack))[1])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 @pytest.mark.parametrize("lower", [False, True])
 def test_a_small_cho_solve_is_one_operation(where, dtype, lower):
