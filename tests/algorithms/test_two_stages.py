@@ -64,6 +64,7 @@ def structured(n):
     beside = np.eye(n, k=1) + np.eye(n, k=-1)
     return {
         "second differences": 2 * np.eye(n) - beside,
+        "nearly the identity": np.eye(n) + 1e-9 * beside,
         "a zero diagonal": beside,
         "a permutation": np.eye(n)[::-1],
         "an arrow": np.pad(np.diag(np.arange(n - 1.0)), (1, 0), constant_values=1),
@@ -109,6 +110,13 @@ def test_a_matrix_of_ones(two_stages, dtype, shift):
     """
     a = np.ones((n := 400, n), dtype) + shift * np.eye(n, dtype=dtype)
     assert (errors(a, *computed(gm.eigh(a))) < [n / 4, 30]).all()
+
+
+def test_a_band_stays_one(two_stages):
+    """Reflectors that were made of noise would fill it, and add their rounding errors."""
+    two_stages(SMALL)
+    a = np.eye(200) + 1e-17 * np.eye(200, k=-1)
+    assert errors(a, *computed(gm.eigh(a))).max() < 5
 
 
 def test_real_matrices(two_stages, matrices, pytestconfig):

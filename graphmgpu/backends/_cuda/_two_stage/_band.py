@@ -61,10 +61,10 @@ class _Noise:
         self._factors, self._terms = 1 + epsilon * random, self._least * random
 
     def add_to(self, columns: Tile) -> None:
-        """They come as rows. One that is negligible becomes zero, and so needs no reflector."""
-        matters = abs(columns).max(axis=1, keepdims=True) > self._least
-        columns += self._terms[:, : columns.shape[1]]
-        columns *= self._factors[:, : columns.shape[1]] * matters
+        """They come as rows. Zeros stay so if the panel lies within the band, and needs no QR."""
+        own = np.s_[:, : columns.shape[1]]
+        columns *= self._factors[own] * (abs(columns) > self._least)
+        columns += self._terms[own] * (abs(cupy.triu(columns, 1)).max(axis=1).max() > 0)
 
 
 def _add_update(products: Products, a: Tile, left: Tile, right: Tile, tau: Tile) -> None:
