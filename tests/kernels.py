@@ -76,8 +76,8 @@ def launch_everything():
         int8.converter("survey", dtype)  # its module has all kernels of the conversion
         for moduli in (7, 14, 20) if dtype.char in "dD" else (7, 12):
             int8.joiner(dtype, moduli)
-    for dtype in FLOATS:
-        two_stage.chasing_kernel(dtype, Blocking.of(2**15, dtype).width)
+    for name, dtype in product(("panel_qr", "chase_bulges"), FLOATS):
+        two_stage.band_kernel(name, dtype, Blocking.of(2**15, dtype).width)
     two_stage.secular_kernels()
     for is_complex in False, True:
         int8.guard("decide", is_complex)  # its module has all kernels of the guard

@@ -131,7 +131,7 @@ def test_subsets(two_stages, dtype):
     assert_as_accurate_as_lapack(a, gm.eigh(a, subset_by_index=[5, 5]), slice(5, 6))
     assert_as_accurate_as_lapack(a, gm.eigh(a, subset_by_index=[20, 60]), slice(20, 61))
     assert_as_accurate_as_lapack(a, gm.eigh(a, subset_by_value=[9.5, 40.5]), slice(10, 41))
-    assert_matches(gm.eigvalsh(a, subset_by_index=[1, 2]), np.array([1, 2], a.real.dtype))
+    assert_matches(gm.eigvalsh(a, subset_by_index=[68, 69]), np.array([68, 69], a.real.dtype))
 
 
 def test_a_subset_for_which_there_is_no_room_beside_all_vectors(two_stages, monkeypatch):

@@ -27,7 +27,7 @@ from stand_in_array import (
     unwrapped,
     wrapped,
 )
-from stand_in_kernels import RawModule
+from stand_in_kernels import ATTRIBUTES, RawModule
 
 #: The flops of the products that this process has made, by the UUID of their device.
 flops = Counter()
@@ -97,6 +97,8 @@ class _Pool:
 
 
 class Device:
+    attributes = ATTRIBUTES
+
     def __init__(self, ordinal=None):
         self.id = driver.get_device() if ordinal is None else ordinal
 
@@ -272,20 +274,6 @@ def _on_the_cpu(kernel):
 
 
 @np.errstate(all="ignore")
-def _geqrf(a, tau):
-    """Unlike LAPACK it does not scale its norms, as nothing says that cuSOLVER does."""
-    if a.strides[0] != a.itemsize or not tau.flags.c_contiguous:
-        raise ValueError("cuSOLVER cannot read an array with these strides")
-    for at in range(len(tau)):
-        v, rest, alpha = a[at:, at], a[at:, at + 1 :], a[at, at]
-        beta, tau[at] = -np.copysign(np.sqrt((abs(v) ** 2).sum()), alpha.real), 0
-        if beta and (v[1:].any() or alpha.imag):
-            tau[at], v[0], v[1:] = (beta - alpha) / beta, 1, v[1:] / (alpha - beta)
-            rest -= np.outer(tau[at].conj() * v, v.conj() @ rest)
-            v[0] = beta
-    return np.zeros(1, np.int32)
-
-
 def _adapt_backend(backend):
     """Our CUDA backend keeps its streams, events, memory and routes, and gets the CPU's kernels."""
     from graphmgpu.backends import _host
@@ -353,7 +341,7 @@ def _adapt_backend(backend):
                 rows[[row, pivot]] = rows[[pivot, row]]
             rows[:, start:stop], self.pivots._values[start:stop] = panel, pivots + start
 
-    backend.CudaPanels, backend.CudaStream.geqrf = Panels, on_stream(_on_the_cpu(_geqrf))
+    backend.CudaPanels = Panels
     names = "trsm", "potrf", "getrf", "column_squares", "mirror", "row_order", "move_rows"
     kernels = {name: _on_the_cpu(getattr(cpu, name)) for name in names}
     kernels |= {"gemm": _on_the_cpu(gemm), "copy": copy, "download": download, "evaluate": evaluate}

@@ -182,11 +182,6 @@ class CudaStream:
         with self._raw:
             return self._solver.getrf(a, empty)
 
-    def geqrf(self, a: Tile, tau: Tile) -> Tile:
-        """Householder's QR of a column-major matrix, in place. Returns cuSOLVER's status."""
-        with self._raw:
-            return self._solver.queue_geqrf(a, tau)
-
     def eigh_in_two_stages(
         self, engine: Engine, a: Tile, chosen: range, vectors: Tile | None, blocking: Blocking
     ) -> tuple[HostArray, Counter[str]]:

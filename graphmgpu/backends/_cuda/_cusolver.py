@@ -123,12 +123,9 @@ class SolverHandle:
     def geqrf(self, a: Tile) -> Tile:
         """Householder's QR, in place. Returns the reflectors' factors."""
         tau = cupy.empty(min(a.shape), a.dtype)
-        require_zero(self.queue_geqrf(a, tau), "geqrf", a)
+        problem = *map(c_int64, a.shape), *_matrix(a), *_typed(tau)
+        require_zero(self._run("geqrf", a, cupy.empty, *problem), "geqrf", a)
         return tau
-
-    def queue_geqrf(self, a: Tile, tau: Tile) -> Tile:
-        """The host does not wait. Returns the status."""
-        return self._run("geqrf", a, cupy.empty, *map(c_int64, a.shape), *_matrix(a), *_typed(tau))
 
     def orgqr(self, a: Tile, tau: Tile) -> None:
         """Q from the reflectors, in place. This routine has no 64-bit form."""

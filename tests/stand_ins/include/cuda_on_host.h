@@ -20,10 +20,13 @@
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
 
-using std::copysign, std::min, std::sqrt;
+using std::copysign, std::fabs, std::min, std::sqrt;
 
 struct Index { unsigned x; };
-static thread_local Index threadIdx, blockIdx, blockDim;
+static thread_local Index threadIdx, blockIdx, blockDim, gridDim;
+
+struct alignas(16) double2 { double x, y; };
+thread_local double2 dynamic[(1 << 16) / sizeof(double2)];  // the shared memory that a launch asks for
 
 namespace host {
 
@@ -97,7 +100,7 @@ static void run_grid(int blocks, int threads, const std::function<void()>& body)
   std::vector<std::thread> running;
   for (int at = 0; at < min(blocks, BLOCKS_AT_ONCE); ++at)
     running.emplace_back([&] {
-      blockDim.x = threads, block.body = &body, block.fibers.resize(threads);
+      gridDim.x = blocks, blockDim.x = threads, block.body = &body, block.fibers.resize(threads);
       for (int thread = 0; thread < threads; ++thread) start_fiber(thread);
       while (int(blockIdx.x = next++) < blocks) run_block(threads);
     });

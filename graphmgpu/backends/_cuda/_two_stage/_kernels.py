@@ -1,6 +1,6 @@
-"""The launchers of chase_bulges.cu and secular.cu. They use the current stream."""
+"""The launchers of the kernels beside this file. They use the current stream."""
 
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from math import ceil
 from typing import Any
@@ -12,9 +12,11 @@ from graphmgpu.backends._base import HostArray, Tile
 from graphmgpu.backends._cuda._kernels import c_type
 from graphmgpu.program._dtypes import DType
 
-# These repeat constants of chase_bulges.cu and secular.cu.
-_PARTS, _LANES = 4, 8
-_THREADS = 128
+# These repeat constants of chase_bulges.cu and panel_qr.cu.
+_PARTS, _PANEL_THREADS = 4, 512
+_LANES, _THREADS = 32, 128
+#: With fewer rows, a thread block updates them sooner, but more blocks must exchange their sums.
+_LEAST_SHARE = 256
 #: Each pole is so far above the one before, at least, as a share of the matrix's norm.
 _APART = 2.0**-80
 _SECULAR = (
@@ -28,25 +30,46 @@ _SECULAR = (
 
 @cache
 def _compiled(file: str, *names: str) -> dict[str, Any]:
-    code = files(__package__).joinpath(file).read_text(encoding="utf-8")
+    code = "".join((files(__package__) / x).read_text("utf-8") for x in ("common.cuh", file))
     module = cupy.RawModule(code=code, options=("--std=c++17",), name_expressions=names)
     return {name: module.get_function(name) for name in names}
 
 
-def chasing_kernel(dtype: DType, width: int) -> Any:
-    name = f"chase_bulges<{c_type(dtype)}, {c_type(np.finfo(dtype).dtype)}, {width}>"
-    return _compiled("chase_bulges.cu", name)[name]
+def band_kernel(name: str, dtype: DType, width: int) -> Any:
+    instance = f"{name}<{c_type(dtype)}, {c_type(np.finfo(dtype).dtype)}, {width}>"
+    return _compiled(f"{name}.cu", instance)[instance]
 
 
 def secular_kernels() -> dict[str, Any]:
     return _compiled("secular.cu", *_SECULAR)
 
 
+class PanelQR:
+    def __init__(self, dtype: DType, width: int) -> None:
+        kernel, has = band_kernel("panel_qr", dtype, width), cupy.cuda.Device().attributes
+        self._room = has["MaxSharedMemoryPerBlockOptin"] - kernel.shared_size_bytes
+        kernel.max_dynamic_shared_size_bytes = self._room
+        self._launch = partial(kernel.kernel, enable_cooperative_groups=True)
+        self._blocks, self._epsilon = has["MultiProcessorCount"], np.finfo(dtype).eps
+        self._mail = cupy.empty((2, self._blocks + 1, width), dtype)
+
+    def factor(self, panel: Tile, v: Tile, stored: Tile, taus: Tile) -> None:
+        """The panel becomes X, for which Q^H is I - X V^H. `stored` gets what geqrf would leave."""
+        height, width = panel.shape
+        share = max(_LEAST_SHARE, ceil(height / self._blocks))
+        cached = (size := share * width * panel.itemsize) <= self._room
+        pitches = (np.int64(x // panel.itemsize) for x in (panel.strides[1], stored.strides[0]))
+        arrays = panel, v, next(pitches), stored, next(pitches), taus
+        rows = np.int32(height), np.int32(share), np.bool_(cached)
+        arguments = *arrays, *rows, self._epsilon, self._mail, cupy.zeros(1, np.int32)
+        self._launch((ceil(height / share),), (_PANEL_THREADS,), arguments, size * cached)
+
+
 def chase_bulges(band: Tile, reflectors: Tile, blocks: int) -> None:
     n, width, info = len(band), band.shape[1] // 2, np.finfo(band.dtype)
     pitch, counts = reflectors.strides[0] // band.itemsize, cupy.zeros(n + 1, np.int32)
     arguments = band, reflectors, np.int64(pitch), np.int32(n), info.eps**4, counts
-    chasing_kernel(band.dtype, width)((blocks,), (_PARTS * width,), arguments)
+    band_kernel("chase_bulges", band.dtype, width)((blocks,), (_PARTS * width,), arguments)
 
 
 class RankOneUpdate:

@@ -7,31 +7,15 @@
 // A sweep may take step k once the sweep before has finished step k + 1. Thread blocks take the
 // sweeps in order, so each waits only for one that is running, and they need not all be resident.
 
-#include <cupy/complex.cuh>
-
-using Long = long long;
-
 constexpr int PARTS = 4;  // threads that share a row of a block
 constexpr int FINISHED = 1 << 30;
-
-template <typename R> __device__ R conjugated(R x) { return x; }
-template <typename R> __device__ complex<R> conjugated(complex<R> x) { return conj(x); }
-template <typename R> __device__ R real_part(R x) { return x; }
-template <typename R> __device__ R real_part(complex<R> x) { return x.real(); }
-
-// An entry that another thread block may have written.
-template <typename R> __device__ R fresh(const R* at) { return __ldcg(at); }
-template <typename R> __device__ complex<R> fresh(const complex<R>* at) {
-  return {__ldcg((const R*)at), __ldcg((const R*)at + 1)};
-}
 
 // The real part of x^H y. Every warp computes it for itself, to the same bits.
 template <int WIDTH, typename T>
 __device__ auto dot(const T* x, const T* y) {
   decltype(real_part(T())) sum = 0;
   for (int i = threadIdx.x % 32; i < WIDTH; i += 32) sum += real_part(conjugated(x[i]) * y[i]);
-  for (int step = 16; step; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
-  return sum;
+  return warp_sum(sum);
 }
 
 template <typename T, int WIDTH>

@@ -8,10 +8,6 @@
 // Pole i is taken as D[i] + i `apart`, for an `apart` far below a rounding error. So no two poles are
 // equal, and none have to be deflated by rotations.
 
-using Long = long long;
-
-constexpr int LANES = 8;  // threads that share a sum or a product
-
 struct Spectrum {
   const double* diagonal;
   int count;
@@ -22,40 +18,62 @@ struct Spectrum {
   __device__ double pole_less_pole(int i, int j) const { return diagonal[i] - diagonal[j] + (i - j) * apart; }
   __device__ double pole_less_root(int i, int j) const { return pole_less_pole(i, origins[j]) - offsets[j]; }
 
-  // The root or pole that this thread works for. Spare threads repeat the last, and so can shuffle.
-  __device__ int own() const { return min(int((blockIdx.x * blockDim.x + threadIdx.x) / LANES), count - 1); }
+  // The root or pole that this warp works for. Spare warps repeat the last.
+  __device__ int own() const { return min(int((blockIdx.x * blockDim.x + threadIdx.x) / 32), count - 1); }
 
-  template <typename Term, typename Combine>
-  __device__ double fold(double x, Term term, Combine combine) const {
+  template <typename Function>
+  __device__ void in_turns(int start, int stop, Function function) const {
 #pragma unroll 4
-    for (int i = threadIdx.x % LANES; i < count; i += LANES) x = combine(x, term(i));
-    for (int step = LANES / 2; step; step /= 2) x = combine(x, __shfl_xor_sync(~0u, x, step));
-    return x;
+    for (int i = start + threadIdx.x % 32; i < stop; i += 32) function(i);
   }
-  template <typename Term>
-  __device__ double sum(Term term) const { return fold(0, term, [](double x, double y) { return x + y; }); }
 };
 
-// The last root is less than `reach` above its pole. Bisection on the bits of an offset always takes
-// the same steps, and ends at neighbouring doubles.
+// Some terms of the secular equation at one point, and their derivative.
+struct Terms {
+  double sum = 0, slope = 0;
+
+  __device__ Terms(const Spectrum& s, const double* z, int start, int stop, int origin, double offset) {
+    s.in_turns(start, stop, [&](int i) {
+      const double ratio = z[i] / (s.pole_less_pole(i, origin) - offset);
+      sum += z[i] * ratio, slope += ratio * ratio;
+    });
+    sum = warp_sum(sum), slope = warp_sum(slope);
+  }
+};
+
+// The root between 0 and `gap` of c - p / x + q / (gap - x). That has the given value at x, where its
+// last two terms have the slopes `behind` and `ahead`. It is the middle way of Li (1994).
+__device__ inline double interpolated(double x, double gap, double value, double behind, double ahead) {
+  const double p = x * x * behind, q = (gap - x) * (gap - x) * ahead;
+  const double c = value + x * behind - (gap - x) * ahead, h = c * gap + p + q;
+  const double root = sqrt((c * gap + q - p) * (c * gap + q - p) + 4 * p * q);
+  return h > 0 ? 2 * p * gap / (h + root) : (h - root) / (2 * c);
+}
+
+// The last root is less than `reach` above its pole. Where interpolation fails, bisection on the bits
+// of a distance takes over, and that ends at neighbouring doubles.
 __global__ void find_roots(const double* diagonal, int count, double apart, int* origins, double* offsets,
                            const double* z, double reach) {
   const Spectrum s = {diagonal, count, apart, origins, offsets};
   const int root = s.own();
-  const auto is_below_root = [&](int origin, double offset) {
-    return s.sum([&](int i) { return z[i] * z[i] / (s.pole_less_pole(i, origin) - offset); }) < -1;
-  };
   const bool is_last = root == count - 1;
-  const double middle = is_last ? reach : s.pole_less_pole(root + 1, root) / 2;
-  const bool from_above = is_below_root(root, middle) && !is_last;
-  const int origin = root + from_above, sign = from_above ? -1 : 1;
-  Long near = __double_as_longlong(0x1p-400), far = __double_as_longlong(middle);
-  for (int step = 0; step < 61; ++step) {
-    const Long between = near + (far - near) / 2;
-    if (is_below_root(origin, sign * __longlong_as_double(between)) != from_above) near = between;
-    else far = between;
+  const double gap = is_last ? 2 * reach : s.pole_less_pole(root + 1, root);
+  int origin = root, sign = 1;
+  double x = gap / 2, near = 0x1p-400, far = x;  // distances from the origin
+  for (int step = 0; __double_as_longlong(far) - __double_as_longlong(near) > 1; ++step) {
+    const Terms lower(s, z, 0, root + 1, origin, sign * x), upper(s, z, root + 1, count, origin, sign * x);
+    const double sum = 1 + lower.sum + upper.sum;
+    if (!step && sum < 0 && !is_last) origin = root + 1, sign = -1;
+    if (fabs(sum) <= 0x1p-53 * (1 - lower.sum + upper.sum)) break;
+    (sign * sum < 0 ? near : far) = x;
+    const double next = sign > 0 ? interpolated(x, gap, sum, lower.slope, upper.slope)
+                                 : interpolated(x, gap, -sum, upper.slope, lower.slope);
+    // No pole is nearer than the origin, so the next step would be the square of this one.
+    if (fabs(next - x) <= 0x1p-28 * x) { x = next; break; }
+    const Long between = __double_as_longlong(near) + (__double_as_longlong(far) - __double_as_longlong(near)) / 2;
+    x = step < 16 && near < next && next < far ? next : __longlong_as_double(between);
   }
-  origins[root] = origin, offsets[root] = sign * __longlong_as_double(far);
+  origins[root] = origin, offsets[root] = sign * x;
 }
 
 // Löwner's formula for the z that has these roots. Each root is paired with the pole behind it, so
@@ -64,10 +82,12 @@ __global__ void fit_weights(const double* diagonal, int count, double apart, int
                             const double* z, double* weights) {
   const Spectrum s = {diagonal, count, apart, origins, offsets};
   const int pole = s.own();
-  const auto factor = [&](int j) {
-    return s.pole_less_root(pole, j) / (j == count - 1 ? -1 : s.pole_less_pole(pole, j + (j >= pole)));
-  };
-  weights[pole] = copysign(sqrt(s.fold(1, factor, [](double x, double y) { return x * y; })), z[pole]);
+  double square = 1;
+  s.in_turns(0, count, [&](int j) {
+    square *= s.pole_less_root(pole, j) / (j == count - 1 ? -1 : s.pole_less_pole(pole, j + (j >= pole)));
+  });
+  for (int step = 16; step; step /= 2) square *= __shfl_xor_sync(~0u, square, step);
+  weights[pole] = copysign(sqrt(square), z[pole]);
 }
 
 // The `scales` are the reciprocals of the eigenvectors' lengths.
@@ -75,10 +95,7 @@ __global__ void find_lengths(const double* diagonal, int count, double apart, in
                              const double* weights, double* scales) {
   const Spectrum s = {diagonal, count, apart, origins, offsets};
   const int root = s.own();
-  scales[root] = 1 / sqrt(s.sum([&](int i) {
-    const double entry = weights[i] / s.pole_less_root(i, root);
-    return entry * entry;
-  }));
+  scales[root] = 1 / sqrt(Terms(s, weights, 0, count, origins[root], offsets[root]).slope);
 }
 
 // `part` is row-major. It gets some `rows` of `width` eigenvectors, from number `first` on.
