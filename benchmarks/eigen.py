@@ -158,10 +158,10 @@ def report(shrink: int, repeats: int) -> Iterator[str]:
     "--two-stages-from",
     metavar="ORDER",
     default=_eigh.TWO_STAGES_FROM,
-    type=float,
+    type=int,
     help="From this order on, our two-stage solver takes cuSOLVER's place.",
 )
-def main(jobs: tuple[Job, ...], repeats: int, two_stages_from: float) -> None:
+def main(jobs: tuple[Job, ...], repeats: int, two_stages_from: int) -> None:
     """Time some rows of the part eigen. With WORKERS, the matrix is in host memory."""
     _eigh.TWO_STAGES_FROM = two_stages_from
     for line in _table(jobs or _jobs(1), _BUDGET, repeats):

@@ -82,7 +82,3 @@ class Batched:
         or None. Unlike the other routines, it may overwrite `a`.
         """
         return np.linalg.eigh(a) if vectors else (np.linalg.eigvalsh(a), None)
-
-    def eigh_fits(self, n: int, like: Any, workspace: int) -> bool:
-        """Whether `eigh` takes a matrix of this order, with a workspace of so many bytes."""
-        return True

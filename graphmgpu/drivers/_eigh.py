@@ -1,7 +1,6 @@
 """Eigenvalues and eigenvectors of one Hermitian matrix."""
 
 from functools import partial
-from math import inf
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from graphmgpu.drivers._signs import signed_eigenvectors
 from graphmgpu.drivers._splitting import Part, Subset, overlap, split
 from graphmgpu.kernels import _eigen
 from graphmgpu.kernels._eigen import Problem
-from graphmgpu.program._dtypes import BOOL
 from graphmgpu.program._machine import stored_bytes
 from graphmgpu.program._steps import Effort
 from graphmgpu.program.tiling._two_stage import Blocking
@@ -27,11 +25,8 @@ from graphmgpu.runtime.dask._progress import stage
 
 #: cuSOLVER's syevd takes a workspace of about four matrices. A fifth serves a second try.
 _WORKSPACE = 4.1
-#: Every version takes this order. Many count that workspace in 32 bits, and refuse a larger one.
-_ON_ANY_GPU = 23_000
-#: A GPU takes our two-stage solver from this order on. No order is set, since the solver has not
-#: been tested and timed on a card. `python -m benchmarks.eigen --two-stages-from` times it.
-TWO_STAGES_FROM: float = inf
+#: From this order on, a GPU takes less time with our two-stage solver than with cuSOLVER's.
+TWO_STAGES_FROM = 5000
 
 
 def eigh(a: Matrix, b: Matrix | None = None, *, problem: Problem, wanted: Subset) -> list[Matrix]:
@@ -58,15 +53,7 @@ def eigh(a: Matrix, b: Matrix | None = None, *, problem: Problem, wanted: Subset
 
 
 def fits_one_device(n: int) -> bool:
-    if _takes_two_stages(n):
-        return True
-    if n > 1 and not has_room((n, n)):
-        return False
-    if n <= _ON_ANY_GPU or not options().machine.cuda:
-        return True
-    ask, flag = partial(_eigen.fits, n, _workspace(n)), ResultType((), BOOL)
-    (answer,) = on_one_device(ask, constant([[0]]), gives=[flag], effort=Effort())
-    return bool(values_of(answer, usually=False))
+    return n <= 1 or _takes_two_stages(n) or has_room((n, n))
 
 
 def _takes_two_stages(n: int) -> bool:
@@ -89,10 +76,6 @@ def _in_two_stages(a: Matrix, problem: Problem, chosen: range, owner: int | None
     how: dict[str, Any] = {"lower": problem.lower, "vectors": problem.vectors, "owner": owner}
     how |= {"chosen": chosen, "blocking": Blocking.of(n, options().dtype)}
     return run_all("decompose", options(), _two_stage.eigh, a, **how)
-
-
-def _workspace(n: int) -> int:
-    return int(_WORKSPACE * n * n * options().dtype.itemsize)
 
 
 def flops_of(n: int, vectors: bool) -> int:
@@ -124,7 +107,8 @@ def _on_one_device(
         return _in_two_stages(a, problem, chosen, owner)
     # The reduction to tridiagonal form reads the rest of the matrix for each column.
     flops = flops_of(n, problem.vectors) * (4 if dtype.kind == "c" else 1)
-    effort = Effort(flops, n**3 // 3 * dtype.itemsize, _workspace(n) + n * n * dtype.itemsize)
+    size = n * n * dtype.itemsize
+    effort = Effort(flops, n * size // 3, int(_WORKSPACE * size) + size)
     w, v = ResultType((len(chosen),), np.finfo(dtype).dtype), ResultType((n, len(chosen)))
     function, gives = partial(_eigen.eigh, problem, chosen), [w, v] if problem.vectors else [w]
     return on_one_device(function, a, gives=gives, effort=effort, owner=owner)

@@ -32,7 +32,7 @@ def lstsq(a: Matrix, b: Matrix, *, rcond: float) -> list[Matrix]:
     on_device = options().on_device
     with in_double_precision():
         if suits_one_device(a) and has_room(a.shape, b.shape):
-            function = partial(small.lstsq, rcond)
+            function = partial(small.lstsq, rcond, epsilon)
             x, rank = on_one_device(function, a, b, gives=[(n, b.shape[1]), _RANK])
             s = singular_values(a, lazy=True)
         elif suits_a_sketch(a) and has_room((min(m, n), b.shape[1])):

@@ -8,7 +8,7 @@ from graphmgpu.algorithms._copies import ResultType
 from graphmgpu.drivers._basics import decomposed, has_room, on_one_device
 from graphmgpu.drivers._eigh import eigh
 from graphmgpu.drivers._matrix import Matrix, copied, options, wait, with_options
-from graphmgpu.drivers._polar import polar, qr_before_svd, suits_gesvd
+from graphmgpu.drivers._polar import polar, qr_before_svd, suits_small_svd
 from graphmgpu.drivers._qr import r_factor
 from graphmgpu.drivers._signs import signed_singular_vectors
 from graphmgpu.drivers._splitting import Subset
@@ -21,7 +21,7 @@ from graphmgpu.program._steps import Effort
 
 def svd(a: Matrix) -> list[Matrix]:
     """U, S and V^H. A long matrix is first reduced to its R factor."""
-    if suits_gesvd(a):
+    if suits_small_svd(a):
         return _small_svd(a)
     tall = a if (is_tall := a.shape[0] >= a.shape[1]) else a.H
     if not is_long(a):
@@ -42,7 +42,7 @@ def singular_values(a: Matrix, *, lazy: bool = False) -> Matrix:
     tall = a if a.shape[0] >= a.shape[1] else a.T
     if is_long(a) and not suits_one_device(a):
         a = tall = r_factor(tall)
-    if not (suits_one_device(a) if lazy else suits_gesvd(a)):
+    if not (suits_one_device(a) if lazy else suits_small_svd(a)):
         return _by_polar_factor(tall, vectors=False)[0]
     values = ResultType((min(a.shape),), np.finfo(options().dtype).dtype)
     return decomposed(_decompositions.singular_values, a, values)[0]

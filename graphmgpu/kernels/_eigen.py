@@ -24,18 +24,19 @@ def eigh(problem: Problem, chosen: range, stream: Stream, a: Tile) -> Any:
     """The chosen eigenvalues of one matrix, with their vectors if the problem has those."""
     if not a.size:
         return (a.real.diagonal(), a) if problem.vectors else a.real.diagonal()
-    values = of_stack(problem, stream.batched, a[None]).values
+    stream.mirror(a.T if problem.lower else a, "hermitian")
+    values = _of_whole(problem, stream.batched, a[None]).values
     part = slice(chosen.start, chosen.stop)
     return (values[0][0, part], values[1][0, :, part]) if problem.vectors else values[0, part]
-
-
-def fits(n: int, workspace: int, stream: Stream, like: Tile) -> bool:
-    return stream.batched.eigh_fits(n, like, workspace)
 
 
 def of_stack(problem: Problem, batched: Batched, a: Tile, b: Tile | None = None) -> Outcome:
     """It overwrites the matrices."""
     a[...] = whole(a, "hermitian", problem.lower)
+    return _of_whole(problem, batched, a, b)
+
+
+def _of_whole(problem: Problem, batched: Batched, a: Tile, b: Tile | None = None) -> Outcome:
     require_finite(a)
     if b is not None:
         factor, indefinite = batched.potrf(whole(b, "hermitian", problem.lower), True)

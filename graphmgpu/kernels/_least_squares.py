@@ -19,7 +19,7 @@ from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._reductions import norms_along
 from graphmgpu.backends._sums import subtract_product
 from graphmgpu.kernels._decompositions import identity_like, require_finite
-from graphmgpu.kernels._ranges import column_scales
+from graphmgpu.kernels._ranges import column_scales, column_sizes
 
 #: Each step of iterative refinement is taken if the spread or the inflation is above its limit,
 #: for a solution in double precision. A step multiplies the error by epsilon times the inflation.
@@ -86,26 +86,50 @@ def _mapped(stream: Stream, first: Tile, second: Tile, rank: int, sums: Tile) ->
 def multipliers(stream: Stream, first: Tile, second: Tile, rank: int, b: Tile) -> Tile:
     """The y for which B y is the scaled solution of least norm for the wide matrix A^H."""
     b *= column_scales(stream, b)
+    return _mapped_back(stream, first, second, rank, b)
+
+
+def _mapped_back(stream: Stream, first: Tile, second: Tile, rank: int, b: Tile) -> Tile:
+    """The adjoint of `_mapped`."""
     if rank == len(first):
         return _solved(stream, second, _solved(stream, first, b, adjoint=True))
     return second @ (first.conj().T @ b)
 
 
 @np.errstate(all="ignore")
-def lstsq(rcond: float, stream: Stream, a: Tile, b: Tile) -> tuple[Tile, int]:
+def lstsq(rcond: float, epsilon: float, stream: Stream, a: Tile, b: Tile) -> tuple[Tile, int]:
     """The solution of least norm and the rank, for a matrix of any shape."""
     require_finite(a)
-    a *= (of_a := column_scales(stream, a.reshape(a.size, 1)))
+    if not a.size:
+        return a.T @ b, 0
+    a *= (of_a := column_scales(stream, column_sizes(stream, a).T))
     b *= (of_b := column_scales(stream, b))
-    if isinstance(a, np.ndarray) and np.isfinite(b).all():  # LAPACK needs no singular vectors
-        x, _, count, _ = np.linalg.lstsq(a, b, rcond)
-        return x * (of_a / of_b), int(count)
-    v, u, rank = _truncated_svd(rcond, stream, a)
-    x = v @ (u.conj().T @ b)
-    for _ in REFINING_FROM if x.size and a.size else ():
-        subtract_product(residual := b.copy(), a, x)
-        x += v @ (u.conj().T @ residual)
-    return x * (of_a / of_b), rank
+    if isinstance(a, np.ndarray) and np.isfinite(b).all():
+        x, _, rank, _ = np.linalg.lstsq(a, b, rcond)
+    else:
+        x, rank = _by_householder(rcond, epsilon, stream, a, b)
+    return x * (of_a / of_b), int(rank)
+
+
+def _by_householder(
+    rcond: float, epsilon: float, stream: Stream, a: Tile, b: Tile
+) -> tuple[Tile, Any]:
+    """Here B is the Q of A or of a wide A's adjoint, and C is the identity."""
+    q, t = stream.batched.qr(a.conj().T if (is_wide := len(a) < a.shape[1]) else a)
+    first, second, rank, *refinements = factors(rcond, epsilon, stream, t, identity_like(t))
+
+    def solved(b: Tile) -> Tile:
+        if is_wide:
+            return q @ _mapped_back(stream, first, second, rank, b)
+        return _mapped(stream, first, second, rank, (b.conj().T @ q).conj().T)
+
+    x = solved(b)
+    x += solved(b - a @ x)  # for the rounding errors of long sums
+    for is_needed in refinements:
+        if x.size and is_needed:
+            subtract_product(residual := b.copy(), a, x)
+            x += solved(residual)
+    return x, rank
 
 
 @np.errstate(all="ignore")

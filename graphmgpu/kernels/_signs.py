@@ -25,7 +25,8 @@ def _first_of_largest(sizes: Tile, epsilon: float) -> tuple[Tile, Tile]:
 def leaders(epsilon: float, first_column: int, _: object, vh: Tile) -> Tile:
     place, largest = _first_of_largest(abs(vh), epsilon)
     fields = np.take_along_axis(vh, place, -1), place + first_column, largest
-    return np.concatenate([x.astype(np.result_type(vh.dtype, float)) for x in fields], axis=-1)
+    dtype = np.result_type(vh.dtype, float)
+    return np.concatenate([x.astype(dtype, copy=False) for x in fields], axis=-1)
 
 
 def overall_leaders(epsilon: float, _: Stream, of_tiles: Tile) -> Tile:

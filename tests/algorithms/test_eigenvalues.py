@@ -25,7 +25,6 @@ from helpers import (
     cluster_of,
     extents,
     forms,
-    operations_in,
     seeds,
     tiles,
 )
@@ -254,19 +253,6 @@ def test_one_device_is_lazy_and_explained():
     with gm.profile() as profile:
         gm.to_numpy(w)
     assert profile.devices[0].flops == gm.explain(w).flops > 4 * 30**3
-
-
-@pytest.mark.parametrize("fits", [True, False])
-def test_cusolver_is_asked_about_a_large_order(monkeypatch, fits):
-    if not is_resident(x := gm.to_device(a := hermitian(40))):
-        pytest.skip("needs a GPU or --simulated-gpu")
-    monkeypatch.setattr("graphmgpu.drivers._eigh._ON_ANY_GPU", 32)
-    monkeypatch.setattr("graphmgpu.drivers._eigh._workspace", lambda _: 2**28)
-    if not fits:
-        monkeypatch.setattr("graphmgpu.kernels._eigen.fits", lambda *_: False)
-    results = gm.eigh(x)
-    assert ("decompose" in operations_in(results[1])) == fits  # or else it is kept already
-    assert_as_accurate_as_lapack(a, results)
 
 
 def test_beyond_the_budget_and_through_a_lost_worker(backend, monkeypatch):

@@ -73,11 +73,12 @@ def test_an_svd_whose_workspace_passes_32_bits(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
 def test_the_workspace_of_syevd_is_within_what_the_driver_counts(dtype):
-    """At the largest order that the driver hands to cuSOLVER unasked. Nothing is allocated."""
+    """At the largest order that the driver hands to cuSOLVER. Nothing is allocated."""
     import cupy
 
-    from graphmgpu.backends._cuda._cusolver import SolverHandle
-    from graphmgpu.drivers._eigh import _ON_ANY_GPU, _WORKSPACE
+    from graphmgpu.backends._cuda._cusolver import SolverHandle, _eigenproblem
+    from graphmgpu.drivers._eigh import _WORKSPACE, TWO_STAGES_FROM
 
-    size = SolverHandle().syevd_bytes(_ON_ANY_GPU, like := cupy.empty((1, 1), dtype))
-    assert 1 <= size / (_ON_ANY_GPU**2 * like.itemsize) <= _WORKSPACE
+    problem = _eigenproblem(TWO_STAGES_FROM, like := cupy.empty((1, 1), dtype), like.real, True)
+    _, size, _ = SolverHandle()._workspace("syevd", like, problem, None)
+    assert 1 <= size.value / (TWO_STAGES_FROM**2 * like.itemsize) <= _WORKSPACE

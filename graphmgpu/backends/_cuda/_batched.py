@@ -8,6 +8,7 @@ import cupyx
 import numpy as np
 from cupy_backends.cuda.libs import cublas, cusolver
 
+from graphmgpu.backends import _augmented
 from graphmgpu.backends._base import HostArray, Tile
 from graphmgpu.backends._batched import Batched, Op, Outcome
 from graphmgpu.backends._cuda import _kernels, _scaling
@@ -19,6 +20,8 @@ _OPS = {"N": cublas.CUBLAS_OP_N, "T": cublas.CUBLAS_OP_T, "C": cublas.CUBLAS_OP_
 _LOWER, _UPPER = cublas.CUBLAS_FILL_MODE_LOWER, cublas.CUBLAS_FILL_MODE_UPPER
 #: Eigenvectors whose inner products are off by more rounding units than this are made again.
 _MOST_LOST_UNITS = 100
+#: From this order on, and up to so many bytes, an SVD is made from the augmented matrix.
+_AUGMENTED_FROM, _MOST_AUGMENTED = 64, 2**32
 
 
 def _routine(library: Any, name: str, a: Tile) -> Any:
@@ -46,6 +49,13 @@ def _near_one(a: Tile, out: Tile | None = None) -> tuple[Tile, Tile]:
 def _is_one_matrix(a: Tile) -> bool:
     """Others are left to CuPy, which reads cuSOLVER's status only under `errstate`."""
     return bool(a.ndim == 2 and a.size)
+
+
+def _suits_augmenting(a: Tile) -> bool:
+    """No plan counts that method's workspace, so it may take only a small part of the budget."""
+    limit, n = cupy.get_default_memory_pool().get_limit() or _MOST_AUGMENTED * 8, a.shape[1]
+    size = _augmented.SQUARES * n * n * a.itemsize
+    return bool(n >= _AUGMENTED_FROM and size <= min(limit // 8, _MOST_AUGMENTED))
 
 
 class CudaBatched(Batched):
@@ -125,27 +135,29 @@ class CudaBatched(Batched):
                 u, s, vh = super().svd(a)
             return u, s * scales, vh
         wide = len(a) < a.shape[1]
-        a = cupy.asfortranarray(a.T if wide else a)
-        s, vh = self._solver.gesvd(a, True)
-        return (vh.T, s * scales, a.T) if wide else (a, s * scales, vh)
+        if _suits_augmenting(a := a.T if wide else a):
+            u, s, vh = _augmented.svd(self, a)
+        else:
+            s, vh = self._solver.gesvd(u := cupy.asfortranarray(a), True)
+        return (vh.T, s * scales, u.T) if wide else (u, s * scales, vh)
 
     def singular_values(self, a: Tile) -> Tile:
         a, scales = _near_one(a)
         if not _is_one_matrix(a):
             with cupyx.errstate(linalg="raise"):
                 return super().singular_values(a) * scales
-        a = cupy.asfortranarray(a.T if len(a) < a.shape[1] else a)
-        return self._solver.gesvd(a, False)[0] * scales
+        if _suits_augmenting(a := a.T if len(a) < a.shape[1] else a):
+            return _augmented.singular_values(self, a) * scales
+        return self._solver.gesvd(cupy.asfortranarray(a), False)[0] * scales
 
     def eigh(self, a: Tile, vectors: bool) -> tuple[Tile, Tile]:
-        a = cupy.ascontiguousarray(a)
-        a, scales = _near_one(a, out=a)
+        given, epsilon = a, float(np.finfo(a.dtype).eps)
+        a, scales = _near_one(given, out=cupy.empty(a.shape, a.dtype))
         if a.dtype.kind == "c":  # cuSOLVER reads by columns, and so sees the conjugate
             cupy.conjugate(a, out=a)
-        given, epsilon = a.copy(), float(np.finfo(a.dtype).eps)
         w, failed = self._checked_syevd(a, vectors)
         for at in np.flatnonzero(failed).tolist():
-            a[at] = given[at] + epsilon / 2 * uniform_like(given[at].real)
+            a[at] = given[at].conj() * (1 / scales[at]) + epsilon / 2 * uniform_like(a[at].real)
             w[at : at + 1], again = self._checked_syevd(a[at : at + 1], vectors)
             require_zero(again[0], "syevd", a[at])
         w.sort()  # cuSOLVER may leave values out of order that differ by rounding errors
@@ -161,11 +173,7 @@ class CudaBatched(Batched):
         w, failed = self._solver.syevd(a, vectors)
         if vectors and a.size:
             n, info = a.shape[1], np.finfo(a.dtype)
-            probe = cupy.asarray(np.cos(np.arange(n))[:, None], a.dtype)
-            errors = abs(a.swapaxes(1, 2) @ (a @ probe).conj() - probe).max(axis=1)[:, 0]
+            probe = cupy.asarray(np.cos(np.arange(n)), a.dtype)
+            errors = abs((a @ probe).conj()[:, None] @ a - probe)[:, 0].max(axis=1)
             failed |= ~(errors <= _MOST_LOST_UNITS * n**0.5 * float(info.eps))
         return w, failed.get()
-
-    def eigh_fits(self, n: int, like: Tile, workspace: int) -> bool:
-        # A workspace of less than one matrix is a count that has overflowed.
-        return bool(n * n * like.itemsize <= self._solver.syevd_bytes(n, like) <= workspace)

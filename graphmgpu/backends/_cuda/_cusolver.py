@@ -162,12 +162,6 @@ class SolverHandle:
             failed[at : at + step] = status != 0
         return w, failed
 
-    def syevd_bytes(self, n: int, like: Tile) -> int:
-        """The workspace for eigenvectors of this order, or 0 if cuSOLVER refuses that."""
-        problem = _eigenproblem(n, like, like.real, vectors=True)
-        refusal, on_device, _ = self._workspace("syevd", like, problem, None)
-        return 0 if refusal else on_device.value
-
     def _eigenproblems_at_once(self, a: Tile, problem: tuple[Any, ...]) -> int:
         """The batched routine came with CUDA 12.6. Its workspace may be far larger than a stack of
         small matrices, and it refuses a long stack.

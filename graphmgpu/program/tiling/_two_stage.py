@@ -1,5 +1,6 @@
 """The blocks in which one GPU's two-stage eigensolver works, and what it costs."""
 
+from math import isqrt
 from typing import NamedTuple
 
 from graphmgpu.program._dtypes import DType
@@ -25,10 +26,13 @@ class Blocking(NamedTuple):
 
     @classmethod
     def of(cls, n: int, dtype: DType) -> "Blocking":
-        """Two blocks of the band have to fit the registers of a thread block."""
+        """Two blocks of the band have to fit the registers of a thread block. A larger group or
+        delay makes fewer and faster products, but takes more arithmetic to prepare them.
+        """
         width = 32 if dtype.itemsize > 8 else 64
-        group = min(max(width, 1 << (n // 16).bit_length()), _LARGEST_GROUP)
-        return cls(width, min(512, group), group, 256)
+        powers = (1 << size.bit_length() for size in (n // 24, 10 * isqrt(n)))
+        delay, group = (min(max(width, power), _LARGEST_GROUP) for power in powers)
+        return cls(width, delay, group, 256)
 
     @property
     def merged(self) -> int:

@@ -16,7 +16,7 @@ from graphmgpu.program._dtypes import DType
 _PARTS, _PANEL_THREADS = 4, 512
 _LANES, _THREADS = 32, 128
 #: With fewer rows, a thread block updates them sooner, but more blocks must exchange their sums.
-_LEAST_SHARE = 256
+_LEAST_SHARE = 128
 #: Each pole is so far above the one before, at least, as a share of the matrix's norm.
 _APART = 2.0**-80
 _SECULAR = (

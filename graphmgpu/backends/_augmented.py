@@ -1,0 +1,42 @@
+"""The SVD from a Hermitian eigenproblem of twice the order (Golub and Kahan, 1965).
+
+The augmented matrix [[0, R], [R^H, 0]] has the eigenvalues s and -s for each singular value s of R,
+with the eigenvectors [u, v] and [u, -v]. cuSOLVER solves that several times as fast as its SVD.
+The arrays are NumPy's or CuPy's, and no matrix is wide.
+"""
+
+import numpy as np
+
+from graphmgpu.backends._base import Tile
+from graphmgpu.backends._batched import Batched
+
+#: It takes so many squares of the shorter side, with the eigensolver's workspace.
+SQUARES = 26
+
+
+def singular_values(batched: Batched, a: Tile) -> Tile:
+    return _solved(batched, batched.r_factor(a) if len(a) > a.shape[1] else a, False)[0]
+
+
+def svd(batched: Batched, a: Tile) -> tuple[Tile, Tile, Tile]:
+    """Rounding errors mix the eigenvectors of s and -s where s is small, which leaves neither U nor
+    V orthonormal. QR mends each column with those before it. The change is as large as that mixing,
+    and so is a rounding error once it is multiplied by s.
+    """
+    q, r = batched.qr(a) if len(a) > (n := a.shape[1]) else (None, a)
+    s, z = _solved(batched, r, True)
+    u, v = (_orthonormal(batched, half[:, : n - 1 : -1]) for half in (z[0, :n], z[0, n:]))
+    return u if q is None else q @ u, s, v.conj().T
+
+
+def _solved(batched: Batched, r: Tile, vectors: bool) -> tuple[Tile, Tile]:
+    n = len(r)
+    augmented = np.zeros_like(r, order="C", shape=(1, 2 * n, 2 * n))
+    augmented[0, :n, n:], augmented[0, n:, :n] = r, r.conj().T
+    w, z = batched.eigh(augmented, vectors)
+    return (w[0, : n - 1 : -1] - w[0, :n]) / 2, z
+
+
+def _orthonormal(batched: Batched, x: Tile) -> Tile:
+    q, r = batched.qr(x)
+    return np.where(r.diagonal().real < 0, -q, q)
