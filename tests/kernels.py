@@ -40,13 +40,14 @@ CUPY = Path(cupy.__file__).parent
 FLOATS = [*map(np.dtype, "fdFD")]
 WHOLE = [*map(np.dtype, "?bhiq")]
 DENSE = {
-    "substitute": FLOATS[:2],
+    "substitute": FLOATS,
     "small_solve": FLOATS,
     "exact_gemm": WHOLE,
     "column_squares": FLOATS,
     "mirror": FLOATS + WHOLE,
     "note_failures": FLOATS[:2],
     "row_order": FLOATS[:2],
+    "scan": FLOATS + WHOLE,
     "move_rows": FLOATS + WHOLE,
 }
 

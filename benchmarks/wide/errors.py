@@ -30,6 +30,12 @@ def distance(x: Any, expected: Any) -> float:
     return 0.0 if (x == expected).all() else _norm(x - expected) / _norm(expected)
 
 
+def of_determinant(x: Any, a: Any) -> float:
+    """Over the root of the order, since the errors of all pivots may have one sign."""
+    expected = np.linalg.det(a.astype(np.result_type(a.dtype, float)))
+    return float(distance(x, expected) / len(a) ** 0.5)
+
+
 def of_solution(x: Any, a: Any, b: Any) -> float:
     return _norm(a @ x - b) / (_norm(a) * _norm(x) + _norm(b))
 

@@ -85,6 +85,13 @@ def _sparse_system(d: Draw) -> tuple[Any, Any]:
     return (a := d.sparse()), d.normal(a.shape[0])
 
 
+def _equilibrated_system(d: Draw) -> tuple[Any, Any]:
+    """With a unit diagonal. Otherwise, a restarted method can take minutes in every library."""
+    a, b = _sparse_system(d)
+    scales = a.diagonal() ** -0.5
+    return a.multiply(scales).multiply(scales[:, None]).tocsr(), b
+
+
 def _sparse_triangle(d: Draw) -> tuple[Any, Any]:
     import scipy.sparse
 
@@ -241,7 +248,7 @@ JOBS = {
     "solve of stacks": _in_linalg("solve", _stacked_system, 30000, errors.of_solution),
     "inv": _in_linalg("inv", _square, 16000, errors.of_inverse),
     "inv of stacks": _in_linalg("inv", _stack, 30000, errors.of_inverse),
-    "det": _in_linalg("det", _near_identity, 26000),
+    "det": _in_linalg("det", _near_identity, 26000, errors.of_determinant),
     "slogdet": Job(
         _definite, 26000, lambda a: gm.slogdet(a)[1], lambda xp, a: xp.linalg.slogdet(a)[1]
     ),
@@ -302,7 +309,9 @@ JOBS = {
         cupy=lambda xp, sp, a: sp.sparse.linalg.eigsh(a, _PAIRS, maxiter=1000),
         error=errors.of_eigenpairs,
     ),
-    **{name: _iteration(name) for name in ("cg", "gmres", "bicgstab")},
+    "cg": _iteration("cg"),
+    "gmres": _iteration("gmres")._replace(operands=_equilibrated_system),
+    "bicgstab": _iteration("bicgstab"),
     "preconditioner for cg": _iteration("cg", preconditioned=True),
     "backward_error": Job(
         _system(Draw.square), 24000, lambda a, b: gm.backward_error(a, b, b), cupy=_backward_error

@@ -1,5 +1,6 @@
 """Makes arrays that are like another, and matrices with a structure."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from graphmgpu.api import _checks as check
 from graphmgpu.api._data import to_device
 from graphmgpu.arrays import _views
 from graphmgpu.arrays._cuda_code import in_cuda
-from graphmgpu.arrays._mapping import NUMBERS, filled, mapped, same
+from graphmgpu.arrays._mapping import NUMBERS, converted, filled, mapped, same
 from graphmgpu.arrays._searching import positions
 from graphmgpu.arrays._tiles import NotLazy, lazy, require_numeric, tiles_of
 from graphmgpu.backends._base import Tile
@@ -65,7 +66,16 @@ def like(value: int) -> Callable[..., Any]:
     return ours
 
 
-def full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, like: Array) -> Array:
+def full(
+    shape: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "C",
+    *,
+    device: Any = None,
+    like: Array,
+) -> Array:
+    np.empty(0, order=order, device=device)  # which raises if they are wrong
     dtype = lazy(fill_value).dtype if dtype is None else dtype
     return full_like(like, fill_value, dtype, order, shape=shape)
 
@@ -73,8 +83,10 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, li
 def constant(value: int) -> Callable[..., Any]:
     """`zeros`, `ones` or `empty`."""
 
-    def ours(shape: Any, dtype: Any = None, order: Any = "C", *, like: Array) -> Array:
-        return full(shape, value, np.dtype(dtype), order, like=like)
+    def ours(
+        shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Array
+    ) -> Array:
+        return full(shape, value, np.dtype(dtype), order, device=device, like=like)
 
     return ours
 
@@ -83,9 +95,21 @@ def asarray(a: Any, dtype: Any = None, *, like: Array) -> Any:
     return (x := lazy(a)).astype(x.dtype if dtype is None else dtype, copy=False)
 
 
-def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = float, *, like: Array) -> Any:
-    rows, columns = np.arange(N)[:, None], np.arange(N if M is None else M) - k
-    return mapped(np.equal, rows, columns, dtype=np.dtype(dtype), on_device=is_resident(like))
+def eye(
+    N: int,
+    M: int | None = None,
+    k: int = 0,
+    dtype: Any = float,
+    order: Any = "C",
+    *,
+    device: Any = None,
+    like: Array,
+) -> Any:
+    if order != "C" or device not in (None, "cpu"):
+        raise NotLazy
+    m, n = check.shape((N, N if M is None else M), "the shape")
+    rows, columns = np.arange(m)[:, None], np.arange(n) - operator.index(k)
+    return converted(mapped(np.equal, rows, columns, on_device=is_resident(like)), np.dtype(dtype))
 
 
 def triangle(upper: bool) -> Callable[..., Any]:

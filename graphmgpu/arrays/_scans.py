@@ -19,11 +19,9 @@ from graphmgpu.arrays._tiles import (
     tile_of,
     tiles_of,
 )
-from graphmgpu.backends._base import Tile
+from graphmgpu.backends._base import Tile, is_cupy
 from graphmgpu.graph._array import Array
 from graphmgpu.runtime.dask._graphs import Task, TaskRef
-
-_SCANS: dict[np.ufunc, Callable[..., Any]] = {np.add: np.cumsum, np.multiply: np.cumprod}
 
 
 def scanned(ufunc: np.ufunc, x: Array, axis: int, dtype: Any) -> Any:
@@ -31,7 +29,8 @@ def scanned(ufunc: np.ufunc, x: Array, axis: int, dtype: Any) -> Any:
     dtype, axis = sample_of(ufunc.accumulate, x, axis, dtype).dtype, axis % x.ndim
     tiles = converted(tiles_of(x), dtype)
     name, tasks = name_for(f"accumulate-{ufunc.__name__}", tiles, axis), dict[Key, Any]()
-    call = partial(applied, partial(_continued, ufunc, axis), dtype, ufunc in _SCANS)
+    has_kernel = ufunc in (np.add, np.multiply)
+    call = partial(applied, partial(_continued, ufunc, axis), dtype, has_kernel)
     for index in indices_of(tiles.chunks):
         shape = tuple(along[at] for along, at in zip(tiles.chunks, index, strict=True))
         before = [TaskRef((name, *index[:axis], index[axis] - 1, *index[axis + 1 :]))]
@@ -46,7 +45,11 @@ def _continued(ufunc: np.ufunc, axis: int, tile: Tile, before: Tile | None = Non
         tile[(*lines, slice(1))] = ufunc(
             before[(*lines, slice(-1, None))], tile[(*lines, slice(1))]
         )
-    return _SCANS.get(ufunc, ufunc.accumulate)(tile, axis=axis, dtype=tile.dtype)
+    if not is_cupy(tile):
+        return ufunc.accumulate(tile, axis=axis, dtype=tile.dtype)
+    from graphmgpu.backends._cuda import _kernels
+
+    return _kernels.scan(ufunc, tile.astype("f") if tile.dtype == np.float16 else tile, axis)
 
 
 def running(ufunc: np.ufunc, skipping_nan: bool = False) -> Callable[..., Any]:

@@ -38,6 +38,9 @@ CALLS = {
     "histogram": lambda a: np.histogram(a, 4, (-3, 3))[0],
     "meshgrid": lambda a: np.meshgrid(a[0], A[1])[1],
     "fft": lambda a: np.fft.fft(a[0, :4]),
+    "eye": lambda a: np.eye(3, 4, 1, like=a),
+    "ones": lambda a: np.ones((2, 3), like=a),
+    "full": lambda a: np.full(3, 2.5, like=a),
     "clip by keyword": lambda a: a.clip(min=A[0]),
 }
 

@@ -427,6 +427,10 @@ def _csr_matrix(arrays, shape):
 _CONTENTS["cupyx.scipy.sparse"]["csr_matrix"] = _csr_matrix
 
 
+def _adapt_kernels(module):
+    module.scan = lambda ufunc, x, axis: on_device(ufunc.accumulate(unwrapped(x), axis, x.dtype))
+
+
 def _adapt_rates(module):
     """A processor would need many seconds for the products by which a GPU is timed."""
     if driver.SIMULATED:
@@ -436,6 +440,7 @@ def _adapt_rates(module):
 #: What is changed in some of our own modules, once they have been imported.
 ADAPTERS = {
     "graphmgpu.backends._cuda._backend": _adapt_backend,
+    "graphmgpu.backends._cuda._kernels": _adapt_kernels,
     "graphmgpu.backends._cuda._sparse._autotuner": _adapt_sparse,
     "graphmgpu.backends._cuda._sparse._factor": _adapt_sparse,
     "graphmgpu.backends._cuda._sparse._product": _adapt_sparse,

@@ -2,7 +2,7 @@
 
 from functools import cache
 from importlib.resources import files
-from math import ceil
+from math import ceil, prod
 from typing import Any, Literal, get_args
 
 import cupy
@@ -12,15 +12,16 @@ from graphmgpu.backends._base import Allocator, Tile
 from graphmgpu.program._dtypes import DType, Scalar
 from graphmgpu.program._steps import Mirroring
 
-# These repeat constants of substitute.cu, exact_gemm.cu, mirror.cu, small_solve.cu and
-# scale_columns.cu.
-SUBSTITUTE_ORDER = 256
+# These repeat constants of substitute.cu, exact_gemm.cu, mirror.cu, small_solve.cu,
+# scale_columns.cu and scan.cu.
+_SUBSTITUTE_ORDER = 256
 _SUBSTITUTE_COLUMNS = 32
 _SUBSTITUTE_THREADS = 256
 _EXACT_SIDE = 16
 _MIRROR_SIDE, _MIRROR_ROWS = 32, 8
 SMALL_ORDER = 32
 _SCALING_THREADS = 256
+_SCAN_RUN = 32
 Part = Literal["whole", "upper", "lower", "diagonal"]
 
 #: A large GPU runs half of these at a time.
@@ -49,14 +50,22 @@ def _strided(array: Tile) -> tuple[Any, ...]:
     return array, *(np.int64(stride // array.itemsize) for stride in array.strides)
 
 
+def substitution(dtype: DType) -> Any:
+    return _kernel("substitute", dtype)
+
+
+def substitute_order(dtype: DType) -> int:
+    return _SUBSTITUTE_ORDER // (2 if dtype.kind == "c" else 1)
+
+
 def substitute(a: Tile, x: Tile, lower: bool, unit: bool) -> None:
-    """x = inv(a) @ x for a real triangle of at most SUBSTITUTE_ORDER rows."""
+    """x = inv(a) @ x for a triangle of at most `substitute_order` rows."""
     if not lower:
         a, x = a[::-1, ::-1], x[::-1]
     n, width = x.shape
     arguments = (*_strided(a), *_strided(x), np.int32(n), np.int32(width), np.int32(unit))
     blocks = ceil(width / _SUBSTITUTE_COLUMNS)
-    _kernel("substitute", x.dtype)((blocks,), (_SUBSTITUTE_THREADS,), arguments)
+    substitution(x.dtype)((blocks,), (_SUBSTITUTE_THREADS,), arguments)
 
 
 def small_solve(a: Tile, b: Tile) -> tuple[Tile, Tile, Tile]:
@@ -128,6 +137,27 @@ def note_failures(factors: Tile, statuses: Tile) -> None:
     arguments = *_strided(diagonals), statuses, np.int64(len(factors)), np.int32(factors.shape[1])
     if diagonals.size:
         _kernel("note_failures", diagonals.dtype)((ceil(diagonals.size / 256),), (256,), arguments)
+
+
+def scan(ufunc: np.ufunc, x: Tile, axis: int) -> Tile:
+    """`ufunc.accumulate`, for sums and products. CuPy's own takes ten times as long."""
+    x, (length, *others) = cupy.ascontiguousarray(x), x.shape[axis:]
+    runs = ceil(length / _SCAN_RUN)
+    totals, out = cupy.empty((*x.shape[:axis], runs, *others), x.dtype), cupy.empty_like(x)
+
+    def launch(before: Tile, to: Tile) -> None:
+        sizes = map(np.int64, (totals.size, length, prod(others)))
+        flags = map(np.bool_, (ufunc is np.multiply, to is totals))
+        _kernel("scan", x.dtype)(
+            (ceil(totals.size / 256),), (256,), (x, before, to, *sizes, *flags)
+        )
+
+    if x.size and runs > 1:
+        launch(x, totals)
+        launch(scan(ufunc, totals, axis), out)
+    elif x.size:
+        launch(x, out)
+    return out
 
 
 def row_order(order: Tile, pivots: Tile) -> None:

@@ -1,5 +1,6 @@
 """The launcher of panel_lu.cu. Calls use the current stream, and the host never waits."""
 
+from functools import partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import numpy as np
 from cupy.cuda import driver
 
 from graphmgpu.backends._base import Allocator, Tile
+from graphmgpu.backends._cuda._compiling import side_by_side
+from graphmgpu.backends._cuda._kernels import substitution
 from graphmgpu.program._dtypes import INDEX, DType
 
 # These repeat constants of panel_lu.cu.
@@ -36,7 +39,8 @@ def compiled(dtype: DType) -> list[Any]:
 
 @cupy.memoize(for_each_device=True)  # type: ignore[untyped-decorator]
 def kernels_for(dtype: DType) -> _Kernels:
-    (factor, swap), has = compiled(dtype), cupy.cuda.Device().attributes
+    (factor, swap), _ = side_by_side(partial(compiled, dtype), partial(substitution, dtype))
+    has = cupy.cuda.Device().attributes
     shared = _shared_bytes(_MOST_THREADS, dtype)
     room = has["MaxSharedMemoryPerBlockOptin"] - factor.shared_size_bytes
     if shared > room or not has["CooperativeLaunch"]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from graphmgpu.backends._base import Stream
 from graphmgpu.backends._cuda import _memory
-from graphmgpu.backends._cuda._int8 import _speeds
+from graphmgpu.backends._cuda._int8 import _kernels, _speeds
 from graphmgpu.backends._cuda._int8._block import CudaBlockProduct, Method
 from graphmgpu.backends._cuda._int8._panel import Workspace
 from graphmgpu.backends._engine import Engine, Product, Room
@@ -124,6 +124,7 @@ class CudaInt8Engine(Engine):
         return flops
 
     def _speeds(self, stream: Any, dtype: DType) -> Speeds | None:
+        _kernels.compile_usual(dtype, stream.multiplier.tiled)
         return None if self._always else _speeds.speeds_of(stream, dtype, self._room)
 
     def pays(self, stream: Stream, m: int, n: int, k: int, dtype: DType, upper: bool) -> bool:

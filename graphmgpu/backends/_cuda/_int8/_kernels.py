@@ -1,6 +1,6 @@
 """Compiling the kernels in the .cu files beside this one. Their arguments are Python's numbers."""
 
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from math import prod
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from cupy.cuda import driver, nvrtc
 
 from graphmgpu.backends._base import HostArray
+from graphmgpu.backends._cuda._compiling import side_by_side
 from graphmgpu.backends._int8._guard import room_of
 from graphmgpu.backends._int8._residues import (
     BASE,
@@ -163,3 +164,15 @@ def hopper_products(is_complex: bool) -> Any:
     attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     driver.funcSetAttribute(kernel.ptr, attribute, HOPPER_SHARED_BYTES)
     return kernel
+
+
+@cupy.memoize(for_each_device=True)  # type: ignore[untyped-decorator]
+def compile_usual(dtype: DType, on_hopper: bool) -> None:
+    """The kernels that most products take. Measuring a GPU's speeds takes the real product's."""
+    kinds = {False, dtype.kind == "c"} if on_hopper else ()
+    side_by_side(
+        partial(converter, "survey", dtype),
+        partial(guard, "decide", dtype.kind == "c"),
+        partial(joiner, dtype, usual_moduli(dtype)),
+        *(partial(hopper_products, is_complex) for is_complex in kinds),
+    )
