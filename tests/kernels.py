@@ -40,7 +40,7 @@ CUPY = Path(cupy.__file__).parent
 FLOATS = [*map(np.dtype, "fdFD")]
 WHOLE = [*map(np.dtype, "?bhiq")]
 DENSE = {
-    "substitute": FLOATS,
+    "substitute": FLOATS[:2],
     "small_solve": FLOATS,
     "exact_gemm": WHOLE,
     "column_squares": FLOATS,

@@ -26,7 +26,7 @@ from graphmgpu.runtime.dask._progress import stage
 #: cuSOLVER's syevd takes a workspace of about four matrices. A fifth serves a second try.
 _WORKSPACE = 4.1
 #: From this order on, a GPU takes less time with our two-stage solver than with cuSOLVER's.
-TWO_STAGES_FROM = 5000
+TWO_STAGES_FROM = 7000
 
 
 def eigh(a: Matrix, b: Matrix | None = None, *, problem: Problem, wanted: Subset) -> list[Matrix]:

@@ -20,6 +20,8 @@ from graphmgpu.program._dtypes import BOOL, DType
 
 #: Up to so many entries, one task is faster than the many that a sketch takes.
 _FEW_ENTRIES, _FEW_ON_A_GPU = 2**18, 2**24
+#: Householder's sums lose digits in longer columns, so a GPU's limit holds only up to this length.
+_SHORT_COLUMN = 2**15
 #: A Cholesky step divides a Gram matrix's rounding errors by its least eigenvalue, once it is
 #: scaled to a unit diagonal. From this eigenvalue on, one step is enough.
 ONE_STEP_FROM = 0.5
@@ -37,7 +39,8 @@ class Preconditioner(NamedTuple):
 
 def suits_one_device(a: Matrix) -> bool:
     """Whether LAPACK's methods are to take a matrix. A sketch serves only one that is long."""
-    most = _FEW_ON_A_GPU if options().machine.cuda else _FEW_ENTRIES
+    short_on_a_gpu = options().machine.cuda and max(a.shape) <= _SHORT_COLUMN
+    most = _FEW_ON_A_GPU if short_on_a_gpu else _FEW_ENTRIES
     few = prod(a.shape) <= (0 if options().tile else most)
     return (few or not is_long(a)) and has_room(a.shape)
 

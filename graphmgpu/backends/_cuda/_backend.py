@@ -149,11 +149,11 @@ class CudaStream:
 
     def trsm(self, a: Tile, x: Tile, lower: bool, unit: bool) -> None:
         with self._raw:
-            if x.shape[1] == 1:
+            if x.dtype.kind == "c" or x.shape[1] == 1:
                 self.blas.trsm(a, x, lower, unit)
             else:
                 leaf = partial(_kernels.substitute, lower=lower, unit=unit)
-                solve_by_halves(self.gemm, leaf, _kernels.substitute_order(x.dtype), a, x, lower)
+                solve_by_halves(self.gemm, leaf, _kernels.SUBSTITUTE_ORDER, a, x, lower)
 
     @cached_property
     def _solver(self) -> _cusolver.SolverHandle:

@@ -14,7 +14,7 @@ from graphmgpu.program._steps import Mirroring
 
 # These repeat constants of substitute.cu, exact_gemm.cu, mirror.cu, small_solve.cu,
 # scale_columns.cu and scan.cu.
-_SUBSTITUTE_ORDER = 256
+SUBSTITUTE_ORDER = 256
 _SUBSTITUTE_COLUMNS = 32
 _SUBSTITUTE_THREADS = 256
 _EXACT_SIDE = 16
@@ -54,12 +54,8 @@ def substitution(dtype: DType) -> Any:
     return _kernel("substitute", dtype)
 
 
-def substitute_order(dtype: DType) -> int:
-    return _SUBSTITUTE_ORDER // (2 if dtype.kind == "c" else 1)
-
-
 def substitute(a: Tile, x: Tile, lower: bool, unit: bool) -> None:
-    """x = inv(a) @ x for a triangle of at most `substitute_order` rows."""
+    """x = inv(a) @ x for a real triangle of at most SUBSTITUTE_ORDER rows."""
     if not lower:
         a, x = a[::-1, ::-1], x[::-1]
     n, width = x.shape

@@ -39,7 +39,8 @@ def compiled(dtype: DType) -> list[Any]:
 
 @cupy.memoize(for_each_device=True)  # type: ignore[untyped-decorator]
 def kernels_for(dtype: DType) -> _Kernels:
-    (factor, swap), _ = side_by_side(partial(compiled, dtype), partial(substitution, dtype))
+    solves = [] if dtype.kind == "c" else [partial(substitution, dtype)]
+    (factor, swap), *_ = side_by_side(partial(compiled, dtype), *solves)
     has = cupy.cuda.Device().attributes
     shared = _shared_bytes(_MOST_THREADS, dtype)
     room = has["MaxSharedMemoryPerBlockOptin"] - factor.shared_size_bytes

@@ -8,14 +8,6 @@
 //
 // Strides count elements and may be negative: an upper triangle is a lower one read backwards.
 // Entries above the diagonal are never read, and with `unit` the diagonal is not used.
-//
-// A complex system is solved as a real one of twice the order. Each of its rows is two, with the real
-// and the imaginary parts, and an entry p + iq of the triangle is the block [[p, -q], [q, p]].
-
-#include <cupy/complex.cuh>
-
-template <typename T> struct Parts { using Real = T; };
-template <typename T> struct Parts<complex<T>> { using Real = T; };
 
 constexpr int BAND = 16;
 constexpr int COLUMNS = 32;
@@ -65,16 +57,8 @@ __device__ __forceinline__ void multiply<double>(Band<double>& band, const Facto
 }
 #endif
 
-// (re + i im) /= p + iq, at a scale at which no square leaves the range.
-template <typename T>
-__device__ __forceinline__ void divide(T& re, T& im, T p, T q) {
-  const T size = fmax(fabs(p), fabs(q)), r = p / size, s = q / size, square = r * r + s * s;
-  const T a = re / square / size, b = im / square / size;
-  re = a * r + b * s, im = b * r - a * s;
-}
-
 // known = -inv(triangle) * band, by one warp.
-template <int PARTS, typename T>
+template <typename T>
 __device__ __forceinline__ void solve_band(Band<T>& band, const T (*triangle)[BAND],
                                            T (*known)[PITCH], int lane, bool divides) {
 #pragma unroll
@@ -88,10 +72,9 @@ __device__ __forceinline__ void solve_band(Band<T>& band, const T (*triangle)[BA
   if (divides) {
 #pragma unroll 1
     for (int j = 0; j < BAND; ++j) {
-      if (PARTS == 1) known[j][lane] /= triangle[j][j];
-      else if (j % 2 == 0) divide(known[j][lane], known[j + 1][lane], triangle[j][j], triangle[j + 1][j]);
+      const T entry = known[j][lane] /= triangle[j][j];
 #pragma unroll 1
-      for (int i = (j | PARTS - 1) + 1; i < BAND; ++i) known[i][lane] += triangle[i][j] * known[j][lane];
+      for (int i = j + 1; i < BAND; ++i) known[i][lane] += triangle[i][j] * entry;
     }
     return;
   }
@@ -100,28 +83,19 @@ __device__ __forceinline__ void solve_band(Band<T>& band, const T (*triangle)[BA
   for (int i = 0; i < BAND; ++i) column[i] = known[i][lane];
 #pragma unroll
   for (int j = 0; j < BAND; ++j) {
-    if (PARTS == 1) column[j] *= triangle[j][j];
-    else if (j % 2 == 0) {
-      const T re = column[j], im = column[j | 1], p = triangle[j][j], q = triangle[j | 1][j];
-      column[j] = re * p - im * q, column[j | 1] = re * q + im * p;
-    }
+    column[j] *= triangle[j][j];
 #pragma unroll
-    for (int i = (j | PARTS - 1) + 1; i < BAND; ++i) column[i] += triangle[i][j] * column[j];
+    for (int i = j + 1; i < BAND; ++i) column[i] += triangle[i][j] * column[j];
   }
 #pragma unroll
   for (int i = 0; i < BAND; ++i) known[i][lane] = column[i];
 }
 
-template <typename Entry, typename T = typename Parts<Entry>::Real>
+template <typename T>
 __global__ void __launch_bounds__(THREADS, 2)
 substitute(const T* __restrict__ a, long long a_row, long long a_col,
            T* __restrict__ x, long long x_row, long long x_col,
            int order, int width, int unit) {
-  constexpr int PARTS = sizeof(Entry) / sizeof(T);
-  a_row *= PARTS, a_col *= PARTS, x_row *= PARTS, x_col *= PARTS, order *= PARTS;
-  auto in_a = [&](unsigned i, unsigned j) { return a + i / PARTS * a_row + j / PARTS * a_col + (i ^ j) % PARTS; };
-  auto in_x = [&](unsigned i, int j) { return x + i / PARTS * x_row + j * x_col + i % PARTS; };
-  auto signed_at = [](unsigned i, unsigned j, T part) { return i % PARTS < j % PARTS ? -part : part; };
   __shared__ __align__(16) T diagonal[BANDS][BAND][BAND];  // -1 / entry on the diagonal itself
   __shared__ __align__(16) T known[2][BAND][PITCH];        // minus the last two solved bands
 
@@ -141,10 +115,9 @@ substitute(const T* __restrict__ a, long long a_row, long long a_col,
 #pragma unroll
   for (int band = 0; band < BANDS; ++band) {
     const int i = min(band * BAND + high, last);
-    entries[band] = signed_at(high, low, *in_a(i, min(band * BAND + low, i)));
+    entries[band] = a[i * a_row + min(band * BAND + low, i) * a_col];
   }
-  const int own = min(int(threadIdx.x), last) & -PARTS;
-  const T p = unit ? 1 : *in_a(own, own), q = unit || PARTS == 1 ? 0 : *in_a(own + 1, own);
+  const T pivot = a[min(int(threadIdx.x), last) * (a_row + a_col)];
 
   Band<T> bands[ROUNDS];
 #pragma unroll
@@ -153,21 +126,18 @@ substitute(const T* __restrict__ a, long long a_row, long long a_col,
     for (int n = 0; n < COLUMNS / 8; ++n)
 #pragma unroll
       for (int e = 0; e < 4; ++e)
-        bands[round][n][e] = *in_x(row_of(round, e / 2), min(8 * n + 2 * t + e % 2, width - 1));
+        bands[round][n][e] =
+            x[row_of(round, e / 2) * x_row + min(8 * n + 2 * t + e % 2, width - 1) * x_col];
 
-  if (low / PARTS < high / PARTS) {
+  if (low < high) {
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) diagonal[band][high][low] = entries[band];
   }
-  T re = -1, im = 0;
-  if (PARTS == 1) re /= p;
-  else divide(re, im, p, q);
-  diagonal[high][low][low & -PARTS] = low % PARTS ? im : re;
+  diagonal[high][low][low] = unit ? T(-1) : T(-1) / pivot;
   constexpr T TINY = T(sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022);
-  const T size = fmax(fabs(p), fabs(q));
-  const bool divides = __syncthreads_or(size < TINY || size > 1 / (PARTS * TINY));
+  const bool divides = __syncthreads_or(!unit && (fabs(pivot) < TINY || fabs(pivot) > 1 / TINY));
   if (divides) {
-    diagonal[high][low][low & -PARTS] = low % PARTS ? -q : -p;
+    diagonal[high][low][low] = -pivot;
     __syncthreads();
   }
 
@@ -185,16 +155,16 @@ substitute(const T* __restrict__ a, long long a_row, long long a_col,
         if (!pending(later)) return;
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
-          const T* entry = in_a(row_of(later, e), step * BAND + t);
+          const T* entry = a + row_of(later, e) * a_row + (step * BAND + t) * a_col;
 #pragma unroll
-          for (int k = 0; k < BAND / 4; ++k, entry += 4 / PARTS * a_col) factors[later][k][e] = signed_at(g, t, *entry);
+          for (int k = 0; k < BAND / 4; ++k, entry += 4 * a_col) factors[later][k][e] = *entry;
         }
       };
 
       // Everything waits for the warp that substitutes, so it fetches only after the barrier.
       const bool substitutes = warp == step % WARPS;
       if (substitutes) {
-        solve_band<PARTS, T>(bands[round], diagonal[step], published, lane, divides);
+        solve_band<T>(bands[round], diagonal[step], published, lane, divides);
       } else {
 #pragma unroll
         for (int later = round; later < ROUNDS; ++later) fetch(later);
@@ -206,10 +176,9 @@ substitute(const T* __restrict__ a, long long a_row, long long a_col,
         if (pending(later)) multiply<T>(bands[later], factors[later], published, g, t);
       }
       if (substitutes && lane < width) {
-        T* entry = in_x(step * BAND, lane);
+        T* entry = x + step * BAND * x_row + lane * x_col;
         const int rows = min(BAND, order - step * BAND);
-        for (int i = 0; i < rows; i += PARTS, entry += x_row)
-          for (int part = 0; part < PARTS; ++part) entry[part] = -published[i + part][lane];
+        for (int i = 0; i < rows; ++i, entry += x_row) *entry = -published[i][lane];
       }
     }
   }
