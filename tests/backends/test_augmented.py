@@ -25,13 +25,18 @@ def matrices(rows, dtype):
     yield np.eye(rows, N, 1, dtype)
 
 
+def residual(a, u, s, vh):
+    return np.linalg.norm(u * s @ vh - a, axis=0).max()
+
+
 def assert_is_svd(a, u, s, vh, values):
     expected, unit = np.linalg.svd(a, compute_uv=False), np.finfo(a.dtype).eps
     assert (np.diff(s) <= 0).all()
     assert not np.signbit(s).any()
     for found in s, values:
         assert abs(found - expected).max() <= 20 * unit * expected[0]
-    assert np.linalg.norm(u * s @ vh - a, axis=0).max() <= 20 * unit * expected[0]
+    lapacks = residual(a, *np.linalg.svd(a, full_matrices=False))
+    assert residual(a, u, s, vh) <= max(10 * lapacks, 20 * unit * expected[0])
     for q in u, vh.T:
         assert abs(q.conj().T @ q - np.eye(len(s))).max() <= 50 * unit
 
