@@ -23,6 +23,8 @@ _SEED, _DRAWS, _ORDERS = 2027, 5, (500, 30_000)
 _BUDGET = 6 * 2**30
 #: CuPy's SVD is too slow to be timed above this order.
 _LARGEST_FOR_GESVD = 4096
+#: From this order on, CuPy takes seconds, and its first call is no slower than a later one.
+_TIMED_ONCE_FROM = 10_000
 
 
 class Job(NamedTuple):
@@ -99,6 +101,7 @@ def _theirs(job: Job, a: Any, repeats: int) -> float | None:
         return None
     try:
         whole, function = a.compute(), getattr(cupy.linalg, job.kind)
+        repeats *= job.n < _TIMED_ONCE_FROM
         return _seconds(f"CuPy's {job}", lambda: function(whole), repeats)[0]
     except (MemoryError, cupy.cuda.cusolver.CUSOLVERError) as error:
         timing.log(f"CuPy's {job}: {error}")
