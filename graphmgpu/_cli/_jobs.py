@@ -323,6 +323,8 @@ def eigh(upper: bool, values_only: bool, subset: tuple[int, int] | None, **files
     def build(a: Any, _: None) -> CommandJob:
         from graphmgpu.drivers._eigh import flops_of
 
+        if subset and not subset[0] <= subset[1] < a.shape[0]:
+            raise ValueError(f"--subset takes FIRST <= LAST, both from 0 to {a.shape[0] - 1}")
         x = gm.eigh(a, lower=not upper, eigvals_only=values_only, subset_by_index=subset)
         flops = flops_of(a.shape[0], not values_only) * (4 if a.dtype.kind == "c" else 1)
         return CommandJob(dict(zip(names, x[::-1], strict=True)) if names else x, flops)

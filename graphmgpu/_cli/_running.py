@@ -32,7 +32,7 @@ def run(
     if output:
         check_target(output, names)
     elif names:
-        raise ValueError(f"the results {listed(names)} need a file; add -o FILE.zarr")
+        raise ValueError(f"the results {listed(names)} need a file; add -o FILE.zarr, .h5 or .npz")
     if files.profile:
         _check_profile(Path(files.profile), files)
     a, _, commas = files.read(files.a, files.columns)

@@ -9,8 +9,8 @@ from graphmgpu.program.tiling._dense import for_cholesky
 LIVE_TRIANGLE = 0.32
 
 
-def cholesky(p: Program, a: Operand, lower: bool) -> None:
-    """U with A = U^H U, or L with A = L L^H.
+def cholesky(p: Program, a: Operand, lower: bool, name: str = "the matrix") -> None:
+    """U with A = U^H U, or L with A = L L^H. An error calls A by the `name`.
 
     Column i of U has the norm sqrt(A[i, i]), so normwise errors are small beside A's diagonal.
     """
@@ -23,7 +23,7 @@ def cholesky(p: Program, a: Operand, lower: bool) -> None:
         above = range(i.start)
         D = p.tile(U[i, i]).start(A[i, i])
         D.herk(-1, U[above, i], normwise=True)
-        D.potrf()
+        D.potrf(name)
         for j in U.columns[at + 1 :]:
             T = p.tile(U[i, j]).start(A[i, j])
             T.gemm(-1, U[above, i].H, U[above, j], normwise=True)

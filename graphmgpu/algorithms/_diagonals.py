@@ -4,7 +4,7 @@ from functools import partial
 from itertools import product
 from math import prod
 
-from graphmgpu.backends._base import Tile
+from graphmgpu.backends._diagonals import add_to_diagonal
 from graphmgpu.kernels._copies import altered
 from graphmgpu.kernels._structures import keep_band
 from graphmgpu.program._matrix import Block
@@ -22,17 +22,11 @@ def add_diagonal(p: Program, a: Operand, chunks: tuple[Chunks, ...], values: Ope
     V = p.input("values", values, (0, values.shape[0]))
     for i, j in product(R.rows, R.columns):
         if on_it := range(max(i.start, j.start), min(i.stop, j.stop)):
-            add = partial(_add, on_it.start - i.start, on_it.start - j.start, len(on_it))
+            add = partial(add_to_diagonal, i.start - on_it.start, j.start - on_it.start)
             effort = _effort(p, R[i, j])
             p.call(R[i, j], altered, A[i, j], add, V[(on_it,)], effort=effort)
         else:
             p.call(R[i, j], altered, A[i, j])
-
-
-def _add(top: int, left: int, count: int, tile: Tile, values: Tile) -> None:
-    width = tile.shape[1]
-    diagonal = tile.reshape(-1)[top * width + left :: width + 1][:count]
-    diagonal += values
 
 
 def banded(p: Program, a: Operand, first: float, last: float) -> None:

@@ -24,7 +24,7 @@ from graphmgpu.plan._recording import run
 from graphmgpu.program._program import Options
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.tasks._frozen import frozen
-from graphmgpu.runtime.tasks._generated import with_constants, with_diagonal
+from graphmgpu.runtime.tasks._generated import with_constants
 
 
 def asarray(x: Any) -> Array:
@@ -132,10 +132,9 @@ def add_diagonal(a: Any, value: Any) -> Array:
     if 0 in a.shape or any(0 in sizes for sizes in a.chunks):
         a = a.rechunk(tuple((*filter(None, sizes),) or (0,) for sizes in a.chunks))
     if origin := formula_behind(a):
-        formula, arguments = origin
-        function = partial(with_diagonal, formula.function)
+        (function, _, _, tile, diagonals), arguments = origin
         arguments = (*arguments, _on_one_tile(values))
-        return as_array(generated(function, a.shape, arguments, dtype, formula.tile))
+        return as_array(generated(function, a.shape, arguments, dtype, tile, diagonals + 1))
     context = context_of(current_client())
     options = Options(context.machine_for(dtype), dtype, on_device=is_resident(values))
     operands = operand(a, context), a.chunks, operand(values, context)

@@ -82,6 +82,8 @@ def eigh(
     >>> np.asarray(w).round(6), np.asarray(v)[:, 1].round(3)
     (array([1., 3.]), array([0.707, 0.707]))
     """
+    if isinstance(b, str):  # NumPy's functions take the triangle in this place
+        raise TypeError(f"b must be a matrix; got {b!r}. For the upper triangle, pass lower=False")
     arrays = [check.squares(a, "a"), *([] if b is None else [check.squares(b, "b")])]
     n, (tile, finite) = arrays[0].shape[-1], check.options(tile, check_finite)
     if arrays[-1].shape[-1] != n:
@@ -173,7 +175,8 @@ def _of_stacks(
     w, v = ResultType((n,), np.finfo(dtype).dtype), ResultType((n, n))
     gives = (w, v) if problem.vectors else (w,)
     job = StackJob(partial(of_stack, problem), gives, _eigh.flops_of(n, problem.vectors))
-    results = Stackable("eigh", single, job, batches_one=True)(tile, finite, dtype, *arrays)
+    operation = Stackable("eigh", single, job, batches_one=True, factored="b")
+    results = operation(tile, finite, dtype, *arrays)
     if wanted.is_by_value:
         return _between(wanted.low, wanted.high, *results)
     numbers = slice(wanted.numbers.start, wanted.numbers.stop)

@@ -91,7 +91,7 @@ def _wanted(a: Any, k: Any, which: str | None, tol: Any, maxiter: Any, seed: Any
     if (k := int(k)) < 1:
         raise ValueError(f"k must be at least 1; got {k}")
     if k > min(a.shape):
-        raise ValueError(f"k={k} needs one matrix with no side below {k}; a has shape {a.shape}")
+        raise ValueError(f"k must be at most {min(a.shape)}, as a has shape {a.shape}; got {k}")
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"seed must be an integer that is not negative; got {seed!r}")
     maxiter = check.count(maxiter, "maxiter", "the most restarts") or _DEFAULT_MAXITER

@@ -12,13 +12,16 @@ from graphmgpu.api._arrays import asarray, wait
 from graphmgpu.api._decompositions import svd
 from graphmgpu.api._eigenvalues import eigh
 from graphmgpu.api._factorizations import lu_factor, lu_solve
-from graphmgpu.api._jobs import driven
+from graphmgpu.api._jobs import driven, on_devices_meanwhile
 from graphmgpu.api._linalg import matmul
 from graphmgpu.api._stacks import Stackable
 from graphmgpu.drivers._matrix import copied
 from graphmgpu.graph._array import Array
 from graphmgpu.kernels._exponential import Tools, exponential, of_stack
 from graphmgpu.runtime.dask._progress import stage
+
+#: The most matrices of the operand's size that exist at a time.
+_KEPT_BY_EXPM, _KEPT_BY_DECOMPOSITIONS = 12, 8
 
 
 def hermitian_function(
@@ -45,6 +48,7 @@ def hermitian_function(
     """
     if not callable(func):
         raise TypeError(f"func must be a function of the eigenvalues; got {type(func).__name__}")
+    a, back = on_devices_meanwhile(check.squares(a, "a"), _KEPT_BY_DECOMPOSITIONS, tile)
     w, v = wait(*eigh(a, lower=lower, tile=tile))
     values = np.asarray(check.array(func(np.array(w)), "the result of func"))
     if values.shape != w.shape:
@@ -53,7 +57,7 @@ def hermitian_function(
             "it must return one number for each"
         )
     dtype = np.result_type(v.dtype, 1j) if values.dtype.kind == "c" else v.dtype
-    return matmul(v * values.astype(dtype)[..., None, :], v.mT.conj(), tile=tile)
+    return back(matmul(v * values.astype(dtype)[..., None, :], v.mT.conj(), tile=tile))
 
 
 def expm(a: Any, *, tile: int | None = None) -> Array:
@@ -71,14 +75,18 @@ def expm(a: Any, *, tile: int | None = None) -> Array:
     a, tile = check.squares(a, "a", scalars=True), check.tile(tile)
     n, dtype = a.shape[-1], check.solve_dtype(a.dtype)
 
+    def solve(q: Array, p: Array) -> Array:
+        return lu_solve(lu_factor(q, tile=tile), p, tile=tile)
+
     def single(matrix: Any) -> list[Array]:
+        matrix, back = on_devices_meanwhile(matrix, _KEPT_BY_EXPM, tile)
         x = wait(*driven(copied, tile, False, matrix))
         if not n:
-            return [x]
+            return [back(x)]
         identity = np.eye(n, dtype=bool, like=x)
-        tools = Tools(identity, lambda q, p: lu_solve(lu_factor(q, tile=tile), p, tile=tile), wait)
+        tools = Tools(identity, solve, wait, lambda number: np.asarray(number)[0, 0])
         with stage("scaling and squaring"), np.errstate(all="ignore"):
-            return [exponential(x, tools)]
+            return [wait(back(exponential(x, tools)))]
 
     job = StackJob(of_stack, (ResultType((n, n)),), 20 * n**3)
     return Stackable("expm", single, job, batches_one=True)(tile, False, dtype, a)[0]
@@ -136,7 +144,8 @@ def pseudoinverse(a: Any, atol: float, rtol: Any, tile: int | None = None) -> tu
     if 0 in a.shape:
         x = asarray(a).astype(check.solve_dtype(a.dtype))
         return x.mT.copy(), asarray(np.zeros(a.shape[:-2], int))
+    a, back = on_devices_meanwhile(a, _KEPT_BY_DECOMPOSITIONS, tile)
     u, s, vh = svd(a, tile=tile)
     counts = s > atol + rtol * s[..., :1]
     scaled = vh.mT.conj() * counts[..., None, :] / np.where(counts, s, 1)[..., None, :]
-    return matmul(scaled, u.mT.conj(), tile=tile), counts.sum(axis=-1)
+    return back(matmul(scaled, u.mT.conj(), tile=tile)), back(counts.sum(axis=-1))

@@ -42,6 +42,8 @@ class Stackable(NamedTuple):
     order: Callable[[Sequence[int]], int] = max
     #: One small matrix is taken as a stack too, since its own operations would be many.
     batches_one: bool = False
+    #: The argument that is factored, if an error has to tell it from another.
+    factored: str | None = None
 
     def __call__(
         self, tile: int | None, finite: bool, dtype: DType, *arrays: Any
@@ -60,7 +62,7 @@ class Stackable(NamedTuple):
         if 0 not in stack and not small:
             return self._one_by_one(stack, arrays)
         options = Options(machine, dtype)
-        task = StackTask(dtype, finite, THIS_PROCESS)
+        task = StackTask(dtype, finite, THIS_PROCESS, self.factored)
         operands = (operand(x, context) for x in arrays)
         return [
             *map(

@@ -11,6 +11,7 @@ from graphmgpu.arrays._items import flat_unless
 from graphmgpu.arrays._mapping import mapped
 from graphmgpu.arrays._tiles import NotLazy, by_tile, fitted, lazy, rechunked, tiles_of
 from graphmgpu.backends._base import Tile, is_cupy
+from graphmgpu.backends._reductions import any_of
 from graphmgpu.graph._array import Array, holding
 from graphmgpu.graph._mixing import is_resident
 from graphmgpu.program.tiling._edges import edges_of
@@ -73,9 +74,11 @@ def first_extreme(extreme: Callable[..., Any], skipping_nan: bool = False) -> Ca
 def _first_of_all(extreme: Callable[..., Any], x: da.Array, axis: int) -> da.Array:
     """Each tile gives its best entry and that one's position. One task then compares those."""
     before, after, count = x.chunks[:axis], x.chunks[axis + 1 :], x.numblocks[axis]
-    each = (*before, (1,) * count, *after)
-    best = by_tile(partial(extreme, axis=axis), each, x.dtype, x)
+    each = (*before, *[(1,) * count] * (count > 1), *after)
     within = by_tile(partial(_first_in_tile, extreme, axis), each, _POSITION, x)
+    if count == 1:
+        return within
+    best = by_tile(partial(np.take_along_axis, axis=axis), each, x.dtype, x, within)
     itemsize = max(x.itemsize, _POSITION.itemsize)
     chunks = fitted((*before, (count,), *after), itemsize, is_resident(x), [x], [axis])
     choose = partial(_first_among_tiles, extreme, axis, edges_of(x.chunks[axis]))
@@ -91,10 +94,11 @@ def _first_among_tiles(
 
 
 def _first_in_tile(extreme: Callable[..., Any], axis: int, tile: Tile) -> Tile:
-    if not is_cupy(tile):
-        return (np.argmax if extreme is np.max else np.argmin)(tile, axis)
-    # CuPy finds any one of several NaNs.
-    return ((tile == extreme(tile, axis=axis, keepdims=True)) | (tile != tile)).argmax(axis)
+    if is_cupy(tile) and tile.dtype.kind in "fc":  # CuPy finds any one of several NaNs
+        best = extreme(tile, axis=axis, keepdims=True)
+        if tile.dtype.kind == "c" or any_of(best != best):
+            return ((tile == best) | (tile != tile)).argmax(axis)
+    return (np.argmax if extreme is np.max else np.argmin)(tile, axis)
 
 
 def _among_numbers(found: Tile, numbers: Tile) -> Tile:

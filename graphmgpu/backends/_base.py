@@ -214,6 +214,9 @@ class Backend(ABC):
         """
         return True
 
+    def await_others(self) -> None:  # noqa: B027
+        """Wait for the work that plain array code has queued, outside of our streams."""
+
     def fault(self) -> str | None:
         """The error that every further use of the device by this process will give."""
         return None

@@ -3,7 +3,7 @@
 import mmap
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property, partial
@@ -175,6 +175,11 @@ def copy(target: HostArray, source: HostArray) -> None:
     arrays = np.asarray(target), np.broadcast_to(source, target.shape)
     pieces = (np.array_split(x, parts, axis) for x in arrays)
     list(_copiers(os.getpid(), threads, is_in_file(target)).map(_copy_part, *pieces))
+
+
+def in_threads(function: Callable[[Any], object], items: Iterable[Any]) -> None:
+    """For NumPy's work on the parts of an array. The function must not call `copy`."""
+    list(_copiers(os.getpid(), FILL_THREADS, False).map(function, items))
 
 
 def _copy_part(target: HostArray, source: HostArray) -> None:

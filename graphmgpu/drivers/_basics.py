@@ -36,8 +36,8 @@ def solve_triangular(
     return run("solve-triangular", options(on_device=False), _trsm.trsm, t, b, **flags)
 
 
-def cholesky(a: Matrix, *, lower: bool = False) -> Matrix:
-    return run("cholesky", options(), _cholesky.cholesky, a, lower=lower)
+def cholesky(a: Matrix, *, lower: bool = False, name: str = "the matrix") -> Matrix:
+    return run("cholesky", options(), _cholesky.cholesky, a, lower=lower, name=name)
 
 
 def cho_solve(c: Matrix, b: Matrix, *, lower: bool = False) -> Matrix:

@@ -35,7 +35,7 @@ def eigh(a: Matrix, b: Matrix | None = None, *, problem: Problem, wanted: Subset
         job().reserve((KEPT_MATRICES + bool(b)) * n * n * options().dtype.itemsize)
     if b is None or not n:
         return _standard(a, problem, wanted)
-    factor = cholesky(b, lower=problem.lower)
+    factor = cholesky(b, lower=problem.lower, name="b")
     if wanted.is_by_value or not fits_one_device(n):  # it is read before and after
         (factor,) = wait(factor)
     factor = factor if problem.lower else factor.H  # B = L L^H

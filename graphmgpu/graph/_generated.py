@@ -26,10 +26,11 @@ def generated(
     arrays: Sequence[da.Array],
     dtype: DType,
     tile: int | None,
+    diagonals: int = 0,
 ) -> Operand:
-    """The `arrays` have one tile each."""
+    """The `arrays` have one tile each. `diagonals` is as in `Formula`."""
     machine = context_of(current_client()).machine_for(dtype)
-    formula = Formula(function, dtype, machine.cuda, tile)
+    formula = Formula(function, dtype, machine.cuda, tile, diagonals)
     tiles = (TaskRef((x.name, *[0] * x.ndim)) for x in arrays)
     source = Task(None, FunctionSource, literal(formula), *tiles)
     data = Generated(source, (*map(data_of, arrays),), (formula, (*arrays,)))

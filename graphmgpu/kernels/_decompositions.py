@@ -49,10 +49,10 @@ def _store(results: list[Tile], function: Callable[..., Any], *arguments: Any) -
         result[...] = value
 
 
-def require_finite(a: Tile) -> None:
+def require_finite(a: Tile, name: str = "the matrix") -> None:
     if not all_of(np.isfinite(a)):
         raise np.linalg.LinAlgError(
-            "the matrix has an infinity or a NaN, or entries so large that their sums overflow"
+            f"{name} has an infinity or a NaN, or entries so large that their sums overflow"
         )
 
 

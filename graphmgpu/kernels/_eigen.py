@@ -39,7 +39,8 @@ def of_stack(problem: Problem, batched: Batched, a: Tile, b: Tile | None = None)
 def _of_whole(problem: Problem, batched: Batched, a: Tile, b: Tile | None = None) -> Outcome:
     require_finite(a)
     if b is not None:
-        factor, indefinite = batched.potrf(whole(b, "hermitian", problem.lower), True)
+        require_finite(b := whole(b, "hermitian", problem.lower), "b")
+        factor, indefinite = batched.potrf(b, True)
         if any_of(indefinite != 0):
             return Outcome(
                 (a.real[..., 0], a) if problem.vectors else a.real[..., 0], None, indefinite

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from itertools import product
+from contextvars import copy_context
+from itertools import pairwise, product, starmap
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from graphmgpu.backends import _host
 from graphmgpu.backends._base import HostArray, Tile
 from graphmgpu.backends._expression import Expression, Term
 from graphmgpu.program._dtypes import Scalar
@@ -20,6 +22,8 @@ from graphmgpu.runtime.tasks._views import LazyView
 
 #: A band is also cut to this width if an argument is transposed.
 _TRANSPOSED_WIDTH = 256
+#: A tile has at most so many slabs. Each has at least so many entries, and is at least so thick.
+_MOST_SLABS, _SLAB_ENTRIES, _THINNEST_SLAB = 64, 2**18, 32
 
 
 def elementwise(form: Form, expression: Expression, *arguments: LazyView | Scalar) -> Tile:
@@ -40,6 +44,33 @@ def elementwise(form: Form, expression: Expression, *arguments: LazyView | Scala
 
 
 def evaluate_on_host(expression: Expression, result: HostArray, values: Sequence[Any]) -> None:
+    """A large tile is cut into slabs for several threads. The cuts follow from its shape alone, and
+    cross no reduced axis.
+    """
+    last, reduced = expression.terms[-1], expression.reduced
+    shape = result.shape if reduced is None else reduced
+    folded = () if reduced is None else getattr(last.on_device, "axes", range(len(shape)))
+    most = min(_MOST_SLABS, prod(shape) // _SLAB_ENTRIES)
+    counts = [min(most, n // _THINNEST_SLAB) * (at not in folded) for at, n in enumerate(shape)]
+    is_plain = not last.has_table and all(getattr(x, "ndim", 0) <= len(shape) for x in values)
+    if not is_plain or (count := max(counts, default=0)) < 2:
+        _evaluate_slab(expression, result, values)
+        return
+    axis, context = counts.index(count), copy_context()
+    whole = result.reshape(-1, *(1 if at in folded else n for at, n in enumerate(shape)))
+
+    def evaluate(span: slice) -> None:
+        slab = tuple(span if at == axis else slice(None) for at in range(len(shape)))
+        extents = *shape[:axis], span.stop - span.start, *shape[axis + 1 :]
+        own = expression._replace(reduced=reduced and extents)
+        target = whole[:, *slab] if reduced else whole[0, *slab]
+        context.copy().run(_evaluate_slab, own, target, [_part(x, slab) for x in values])
+
+    edges = (shape[axis] * at // count for at in range(count + 1))
+    _host.in_threads(evaluate, starmap(slice, pairwise(edges)))
+
+
+def _evaluate_slab(expression: Expression, result: HostArray, values: Sequence[Any]) -> None:
     terms, entries, reduced, finish = expression
     shape = result.shape if reduced is None else reduced
     tiles = {

@@ -32,6 +32,8 @@ class Tools(NamedTuple):
     identity: Any  # of booleans
     solve: Callable[[Any, Any], Any]
     kept: Callable[[Any], Any] = lambda x: x  # computes a lazy array
+    #: Computes one number for each matrix, in the form with which arithmetic is the fastest.
+    read: Callable[[Any], Any] = lambda x: x
 
 
 def of_stack(batched: Batched, a: Tile) -> Outcome:
@@ -40,29 +42,32 @@ def of_stack(batched: Batched, a: Tile) -> Outcome:
 
 
 def exponential(a: Any, tools: Tools) -> Any:
-    """Each number below belongs to one matrix, and has two last axes of length 1."""
-    kept, real = tools.kept, np.finfo(a.dtype).dtype
-    require_finite(norm := kept(_norm(a)))
+    """Each number below belongs to one matrix, and broadcasts against it."""
+    kept, read, real = tools.kept, tools.read, np.finfo(a.dtype).dtype
+    require_finite(norm := read(_norm(a)))
     powers = _even_powers(a, kept)
     # For a matrix that is far from normal, this is much less than its norm.
-    size = kept(np.maximum(_norm(powers[1]) ** (1 / 4), _norm(powers[2]) ** (1 / 6)))
+    size = np.maximum(read(_norm(powers[1])) ** (1 / 4), read(_norm(powers[2])) ** (1 / 6))
     is_in_range = np.isfinite(size)
     s = np.ceil(np.log2(np.maximum(np.where(is_in_range, size, norm) / _THETA, 1)))
-    s = kept(_against_cancellation(s, a, norm))
+    s = _against_cancellation(s, a, norm, tools)
+    if not (most := int(s.max())):
+        return kept(_pade(a, powers, tools))
     factor = np.exp2(-s).astype(real)
     if is_in_range.all():
-        powers = [x * factor**k * factor**k for k, x in enumerate(powers, 1)]
+        powers = [kept(x * factor**k * factor**k) for k, x in enumerate(powers, 1)]
     else:
         powers = _even_powers(a * factor, kept)
     x = kept(_pade(a * factor, powers, tools))
-    if not (most := int(s.max())):
-        return x
     # Each squaring would double the errors on a triangle's diagonal, whose exponential is known.
-    is_triangular = kept(_is_zero(np.tril(a, -1)) | _is_zero(np.triu(a, 1)))
-    diagonal = kept(np.diagonal(a, 0, -2, -1)[..., None])
+    is_triangular = read(_is_zero(np.tril(a, -1)) | _is_zero(np.triu(a, 1)))
+    diagonal = kept(np.diagonal(a, 0, -2, -1)[..., None]) if is_triangular.any() else None
     for done in range(1, most + 1):
-        exact = np.exp(diagonal * np.exp2(np.minimum(done - s, 0)).astype(real))
-        x = kept(np.where(tools.identity & is_triangular, exact, np.where(done <= s, x @ x, x)))
+        x = x @ x if done <= s.min() else np.where(done <= s, x @ x, x)
+        if diagonal is not None:
+            exact = np.exp(diagonal * np.exp2(np.minimum(done - s, 0)).astype(real))
+            x = np.where(tools.identity & is_triangular, exact, x)
+        x = kept(x)
     return x
 
 
@@ -81,18 +86,18 @@ def _even_powers(a: Any, kept: Callable[[Any], Any]) -> list[Any]:
     return [a2, a4, kept(a4 @ a2)]
 
 
-def _against_cancellation(s: Any, a: Any, norm: Any) -> Any:
+def _against_cancellation(s: Any, a: Any, norm: Any, tools: Tools) -> Any:
     """More squarings, if the error bound fails for the sizes of A's entries. Powers that are small
     only by cancellation have large rounding errors.
     """
     if (norm <= _THETA * np.exp2(s)).all():
         return s
     norm = np.maximum(norm, _THETA)
-    sizes = abs(a) / norm
+    sizes = tools.kept(abs(a) / norm)
     sums = sizes.sum(axis=-2, keepdims=True)
     for _ in range(2 * _DEGREE):
         sums = sums @ sizes
-    of_power = np.log2(np.maximum(sums.max(axis=-1, keepdims=True), np.finfo(float).tiny))
+    of_power = np.log2(np.maximum(tools.read(sums.max(-1, keepdims=True)), np.finfo(float).tiny))
     return np.maximum(s, np.ceil(np.log2(norm) + (_LOG_ERROR + of_power) / (2 * _DEGREE)))
 
 

@@ -21,6 +21,7 @@ class StackTask(NamedTuple):
     dtype: DType  # of the arithmetic
     finite: bool  # whether to refuse infinities and NaNs
     process: str  # the caller's
+    name: str | None = None  # in errors, of the argument that may be singular or indefinite
 
 
 def stacked(
@@ -54,9 +55,10 @@ def stacked(
 def _report(task: StackTask, spans: Sequence[range], *findings: HostArray | None) -> None:
     def name(position: np.integer) -> str:
         if not spans:
-            return "the matrix"
+            return task.name or "the matrix"
         index = np.unravel_index(position, [*map(len, spans)])
-        return f"matrix {[span[at] for span, at in zip(spans, index, strict=True)]} of the stack"
+        place = [span[at] for span, at in zip(spans, index, strict=True)]
+        return f"matrix {place} of {task.name or 'the stack'}"
 
     *failures, rcond = findings
     for rows, error in zip(failures, (singular, indefinite), strict=True):

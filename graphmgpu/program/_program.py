@@ -248,8 +248,8 @@ class TileRows:
     def trsm(self, a: Block, lower: bool, unit: bool = False, normwise: bool = False) -> None:
         self._add(_steps.Trsm(self.rows, a, lower, unit, normwise))
 
-    def potrf(self) -> None:
-        self._add(_steps.Potrf(self.rows, self._tile.target.spans[-2].start))
+    def potrf(self, name: str = "the matrix") -> None:
+        self._add(_steps.Potrf(self.rows, self._tile.target.spans[-2].start, name))
 
     def getrf(self) -> None:
         self._add(_steps.Getrf(self.rows))

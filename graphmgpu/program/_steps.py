@@ -69,10 +69,11 @@ class Trsm(NamedTuple):
 
 
 class Potrf(NamedTuple):
-    """C = U with U^H U = C. An error counts its row from `first_row`."""
+    """C = U with U^H U = C. An error counts its row from `first_row`, and has the `name`."""
 
     rows: range
     first_row: int
+    name: str
 
 
 class Getrf(NamedTuple):

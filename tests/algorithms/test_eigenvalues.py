@@ -213,8 +213,10 @@ def test_a_subset_of_a_stack_by_value():
 def test_matrices_that_are_refused(little_room, shape):
     a, b = hermitian(shape), definite(shape)
     b[..., 3, 3] = -1
-    with pytest.raises(gm.LinAlgError, match=r"not positive definite.*row 3"):
+    with pytest.raises(gm.LinAlgError, match=r"\bb is not positive definite.*row 3"):
         gm.wait(gm.eigvalsh(a, b))
+    with pytest.raises(TypeError, match="lower=False"):
+        gm.eigvalsh(a, "U")
     a[..., 4, 1] = np.inf
     with pytest.raises(gm.LinAlgError, match="an infinity or a NaN"):
         gm.wait(gm.eigvalsh(a))

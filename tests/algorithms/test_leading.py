@@ -133,7 +133,7 @@ def test_a_missed_tolerance_warns(where):
     ("call", "message"),
     [
         (lambda a: gm.eigsh(a[1:]), "square"),
-        (lambda a: gm.eigsh(a, 9), "no side below 9"),
+        (lambda a: gm.eigsh(a, 9), "k must be at most"),
         (lambda a: gm.eigsh(a, which="SM"), "which"),
         (lambda a: gm.eigsh(a, tol=-1), "tol"),
         (lambda a: gm.svd(a, k=1, maxiter=0), "maxiter"),

@@ -320,7 +320,7 @@ def test_entries_that_are_not_finite(where, tile, bad):
     [
         (lambda a: gm.qr(a, "raw"), "mode"),
         (lambda a: gm.qr(a[0]), "shape"),
-        (lambda a: gm.svd(a, k=4), "no side below 4"),
+        (lambda a: gm.svd(a, k=4), "k must be at most 3"),
         (lambda a: gm.svd(a, k=0), "k"),
         (lambda a: gm.svd(a, k=1, seed=-1), "seed"),
         (lambda a: gm.svd(a, True, k=1), "leave out k or full_matrices"),

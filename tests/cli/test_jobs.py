@@ -332,7 +332,7 @@ def test_the_triangle_of_a_complex_matrix_gives_no_warning():
         ("lu a.csv -o f.zarr", "a.csv has shape .*square"),
         ("eigh a.csv -o f.zarr", "a.csv has shape .*square"),
         ("svd a.csv", "the results u, s, vh need a file"),
-        ("svd a.csv -k 3 -o f.zarr", "no side below 3"),
+        ("svd a.csv -k 3 -o f.zarr", "k must be at most 2"),
         ("solve a.csv", "give the two files A and B, or --factor"),
         ("solve --factor f.zarr a.csv a.csv", "give the two files A and B, or --factor"),
         ("solve --factor a.csv a.csv", "a.csv: --factor takes the output of lu"),

@@ -287,6 +287,9 @@ class CudaBackend(Backend):
         current.synchronize()
         return False
 
+    def await_others(self) -> None:
+        cupy.cuda.Stream.null.synchronize()
+
     def fault(self) -> str | None:
         status = cupy.cuda.runtime.streamQuery(0)
         return str(cupy.cuda.runtime.CUDARuntimeError(status)) if status in _FATAL else None

@@ -28,6 +28,16 @@ Part = Literal["whole", "upper", "lower", "diagonal"]
 _ENOUGH_THREADS = 2**19
 
 
+def attributes() -> dict[str, int]:
+    """The current device's. CuPy asks the driver for all of them each time, which is slow."""
+    return _attributes_of(cupy.cuda.runtime.getDevice())
+
+
+@cache
+def _attributes_of(device: int) -> dict[str, int]:
+    return dict(cupy.cuda.Device(device).attributes)
+
+
 def c_type(dtype: DType) -> str:
     if dtype.kind in "iu":
         width = {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]

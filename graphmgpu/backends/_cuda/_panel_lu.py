@@ -10,7 +10,7 @@ from cupy.cuda import driver
 
 from graphmgpu.backends._base import Allocator, Tile
 from graphmgpu.backends._cuda._compiling import side_by_side
-from graphmgpu.backends._cuda._kernels import substitution
+from graphmgpu.backends._cuda._kernels import attributes, substitution
 from graphmgpu.program._dtypes import INDEX, DType
 
 # These repeat constants of panel_lu.cu.
@@ -41,7 +41,7 @@ def compiled(dtype: DType) -> list[Any]:
 def kernels_for(dtype: DType) -> _Kernels:
     solves = [] if dtype.kind == "c" else [partial(substitution, dtype)]
     (factor, swap), *_ = side_by_side(partial(compiled, dtype), *solves)
-    has = cupy.cuda.Device().attributes
+    has = attributes()
     shared = _shared_bytes(_MOST_THREADS, dtype)
     room = has["MaxSharedMemoryPerBlockOptin"] - factor.shared_size_bytes
     if shared > room or not has["CooperativeLaunch"]:

@@ -161,7 +161,8 @@ def memory_use(keys: Collection[Key], dask_worker: Worker | None = None) -> Memo
 
 def drain() -> None:
     """Wait until this worker's device has done the work of every task that has returned."""
-    _process.device().drain()
+    (own := _process.device()).drain()
+    own.backend.await_others()
 
 
 async def time_route(sender: str, size: int, dask_worker: Worker) -> tuple[str, str, float]:

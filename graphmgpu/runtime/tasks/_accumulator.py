@@ -195,7 +195,7 @@ class Accumulator:
             a, b = ProductOperand(panel[size:]), ProductOperand(upper)
             flops.update(self._engine.multiply(compute, Product(-1, a, b, 1, rest[size:])))
 
-    def factor(self, first_row: int) -> None:
+    def factor(self, first_row: int, name: str) -> None:
         """buffer = U with U^H U = buffer. The whole factorization is waiting for it."""
         queue = self.queue
         queue.hurry()
@@ -205,7 +205,7 @@ class Accumulator:
             )
         for top, status in parts:
             if failed := int(queue.read_back(status)[0]):
-                raise indefinite(first_row + top + failed - 1)
+                raise indefinite(first_row + top + failed - 1, name)
 
     def mirror(self, lower: bool, mirroring: Mirroring) -> None:
         self.settle()

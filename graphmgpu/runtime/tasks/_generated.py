@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphmgpu.backends._base import Tile, is_cupy
+from graphmgpu.backends._diagonals import add_to_diagonal
 from graphmgpu.program._dtypes import DType
 from graphmgpu.runtime.device._process import device
 from graphmgpu.runtime.tasks._declared import check_returned
@@ -24,6 +25,8 @@ class Formula(NamedTuple):
     dtype: DType
     on_device: bool
     tile: int | None
+    #: So many last arguments are not the function's, but vectors that are added to the diagonal.
+    diagonals: int = 0
 
 
 class FunctionSource:
@@ -31,7 +34,7 @@ class FunctionSource:
         self._formula, self._arguments = formula, arguments
 
     def __getitem__(self, box: Box) -> Tile:
-        function, dtype, on_device, side = self._formula
+        function, dtype, on_device, side, diagonals = self._formula
         own, (rows, columns) = device(on_device), (np.r_[span] for span in box[:2])
         most = min(_BAND_BYTES, (own.budget or 2**62) // _BANDS_IN_BUDGET) // dtype.itemsize
         width = max(1, min(len(columns), side or most))
@@ -45,12 +48,16 @@ class FunctionSource:
                 _read_only(as_one_array(queue, BlockView.of(x))) if x.size else x
                 for x in self._arguments
             ]
+            addends = [arguments.pop() for _ in range(diagonals)][::-1]
             own.make_room(_TEMPORARIES * min(height, len(rows)) * width * dtype.itemsize)
             for top, left in product(range(0, len(i), height), range(0, len(j), width)):
                 band = slice(top, top + height), slice(left, left + width)
                 indices = i[band[0], None], j[None, band[1]]
                 with queue.computing() as compute:
                     compute.call(_write, result[band], function, indices, arguments)
+            for values in addends:
+                with queue.computing() as compute:
+                    compute.call(add_to_diagonal, int(rows[0]), int(columns[0]), result, values)
         return result
 
 
@@ -81,11 +88,3 @@ def with_constants(
     """`constants` are the function's arguments that are no arrays, by their place after `j`."""
     others, places = iter(arrays), range(len(constants) + len(arrays))
     return function(i, j, *(constants[at] if at in constants else next(others) for at in places))
-
-
-def with_diagonal(function: Callable[..., Any], i: Tile, j: Tile, *arguments: Any) -> Tile:
-    """The function's entries, with its last argument added to those on the diagonal."""
-    *own, values = arguments
-    addends = values if values.size == 1 else values[np.minimum(i, len(values) - 1)]
-    on_it, entries = i == j, np.asarray(function(i, j, *own), like=i)
-    return np.where(on_it, entries + addends, entries)

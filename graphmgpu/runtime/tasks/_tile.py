@@ -76,7 +76,7 @@ def _run_step(
                 tile.queue.hurry()
             tile.substitute(step, next(data).open())
         case Potrf():
-            tile.factor(step.first_row)
+            tile.factor(step.first_row, step.name)
         case Getrf():
             _lu.getrf(tile, rows.start)
         case Laswp():

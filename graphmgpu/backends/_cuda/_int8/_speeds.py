@@ -13,6 +13,7 @@ from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._cuda import _memory
 from graphmgpu.backends._cuda._int8._kernels import source
 from graphmgpu.backends._cuda._int8._planes import Multiplier, Planes
+from graphmgpu.backends._cuda._kernels import attributes
 from graphmgpu.backends._cuda._peer import uuid
 from graphmgpu.backends._engine import Product, ProductOperand, Room
 from graphmgpu.backends._user_cache import cached
@@ -59,7 +60,7 @@ def _from_cache(room: Room, stream: Any, real: DType) -> Speeds:
 def _measure_anew(room: Room, stream: Any, real: DType) -> Speeds:
     speeds = _measure_in(room, stream, real)
     _memory.free_blocks_of(_SAMPLE_BYTES)  # the job may have no buffer of that size
-    ratio = cupy.cuda.Device().attributes.get("SingleToDoublePrecisionPerfRatio", 0)
+    ratio = attributes().get("SingleToDoublePrecisionPerfRatio", 0)
     return _with_block(speeds, room, stream, real) if ratio >= _WEAK else speeds
 
 

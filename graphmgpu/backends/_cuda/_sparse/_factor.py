@@ -6,6 +6,7 @@ import cupy
 import numpy as np
 
 from graphmgpu.backends._base import Allocator, Tile
+from graphmgpu.backends._cuda._kernels import attributes
 from graphmgpu.backends._cuda._sparse._launch import c_type, module, structure
 from graphmgpu.backends._cuda._sparse._levels import Levels
 from graphmgpu.backends._sparse._base import Triangle
@@ -20,7 +21,7 @@ class CudaPattern:
     def __init__(self, triangle: Triangle, empty: Allocator | None) -> None:
         self.levels = Levels(triangle, empty or cupy.empty)
         self.nbytes = self.levels.nbytes
-        device = cupy.cuda.Device().attributes
+        device = attributes()
         self._processors = Processors(
             device["MultiProcessorCount"], device["MaxSharedMemoryPerBlockOptin"]
         )

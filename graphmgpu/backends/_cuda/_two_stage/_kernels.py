@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from graphmgpu.backends._base import HostArray, Tile
-from graphmgpu.backends._cuda._kernels import c_type
+from graphmgpu.backends._cuda._kernels import attributes, c_type
 from graphmgpu.program._dtypes import DType
 
 # These repeat constants of chase_bulges.cu and panel_qr.cu.
@@ -46,7 +46,7 @@ def secular_kernels() -> dict[str, Any]:
 
 class PanelQR:
     def __init__(self, dtype: DType, width: int) -> None:
-        kernel, has = band_kernel("panel_qr", dtype, width), cupy.cuda.Device().attributes
+        kernel, has = band_kernel("panel_qr", dtype, width), attributes()
         self._room = has["MaxSharedMemoryPerBlockOptin"] - kernel.shared_size_bytes
         kernel.max_dynamic_shared_size_bytes = self._room
         self._launch = partial(kernel.kernel, enable_cooperative_groups=True)

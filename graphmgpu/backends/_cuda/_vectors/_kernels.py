@@ -9,6 +9,7 @@ import cupy
 import numpy as np
 
 from graphmgpu.backends._base import Allocator, Tile
+from graphmgpu.backends._cuda._kernels import attributes
 from graphmgpu.backends._cuda._sparse._launch import c_type, structure
 from graphmgpu.backends._cuda._sparse._product import multiply_pieces
 from graphmgpu.backends._cuda._vectors._source import source_of, vectors_of
@@ -54,11 +55,11 @@ def _kernel(device: int, name: str, dtype: DType, written: str = "") -> _Kernel:
     file, names = next((file, names) for file, names in _MODULES if name in names)
     function = _module(file, written, dtype, names).get_function(name)
     rounds = _PRODUCT_ROUNDS if name == "product_loop" else 1
-    return _Kernel(function, min(_MOST_BLOCKS, rounds * _resident_blocks(device, function)))
+    return _Kernel(function, min(_MOST_BLOCKS, rounds * _resident_blocks(function)))
 
 
-def _resident_blocks(device: int, function: Any) -> int:
-    has = cupy.cuda.Device(device).attributes
+def _resident_blocks(function: Any) -> int:
+    has = attributes()
     registers = -(-max(1, function.num_regs) // 8) * 8 * _THREADS
     each = min(
         has["MaxThreadsPerMultiProcessor"] // _THREADS,
