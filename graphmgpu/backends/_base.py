@@ -36,7 +36,7 @@ def leading_dimension(
     shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
 ) -> int | None:
     """The entries from one row of a stack's matrices to the next, if BLAS can take them as
-    row-major. For column-major, ask about the transpose.
+    row-major.
     """
     (rows, columns), (row_stride, column_stride) = shape[-2:], strides[-2:]
     if columns > 1 and column_stride != itemsize:
@@ -47,10 +47,15 @@ def leading_dimension(
     return pitch if not rest and max(1, columns) <= pitch < 2**31 else None
 
 
+def column_pitch(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int | None:
+    """The same from one column to the next, if BLAS can take them as column-major."""
+    return leading_dimension(shape[:-3:-1], strides[:-3:-1], itemsize)
+
+
 def blas_can_read(array: Tile) -> bool:
-    views = array, array.swapaxes(-1, -2)
-    return all(stride >= 0 for stride in array.strides[:-2]) and any(
-        leading_dimension(view.shape, view.strides, array.itemsize) for view in views
+    shape, strides, itemsize = array.shape, array.strides, array.itemsize
+    return min(strides[:-2], default=0) >= 0 and bool(
+        leading_dimension(shape, strides, itemsize) or column_pitch(shape, strides, itemsize)
     )
 
 

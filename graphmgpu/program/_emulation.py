@@ -20,6 +20,8 @@ SLOWER = "emulation would be slower"
 NO_ROOM = "there was no room to convert the operands"
 
 _LAUNCH_SECONDS = 2e-4  # to start a block's kernels
+#: The host takes about so long over a block, however soon the device is done with it.
+_HOST_SECONDS = 1e-3
 #: Storing a tile of a product takes as long as so much more depth. Strassen's scheme stores more.
 _ENDING_DEPTH = 384
 _LEAST_GAIN = 1.1  # an estimate is not trusted more closely than this
@@ -129,7 +131,7 @@ class Speeds(NamedTuple):
         """A triangle is made in thin bands, which gain as little as a square of half its side."""
         m, n = (m // 2, n // 2) if upper else (m, n)
         emulated = self.emulated_seconds(m, n, k, dtype, usual_moduli(dtype))
-        gain = self.native_seconds(m, n, k, dtype) / emulated
+        gain = self.native_seconds(m, n, k, dtype) / max(emulated, _HOST_SECONDS)
         return min(m, n, k) >= SHORTEST and gain >= _LEAST_GAIN
 
     def prices(self, m: int, n: int, k: int, dtype: DType) -> Prices:

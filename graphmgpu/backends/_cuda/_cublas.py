@@ -3,11 +3,13 @@
 cuBLAS is column-major: it sees a row-major matrix as that matrix's transpose.
 """
 
+from functools import lru_cache
+
 import numpy as np
 from cupy_backends.cuda.libs import cublas
 
-from graphmgpu.backends._base import Tile, leading_dimension
-from graphmgpu.program._dtypes import Scalar
+from graphmgpu.backends._base import HostArray, Tile, column_pitch, leading_dimension
+from graphmgpu.program._dtypes import DType, Scalar
 
 DATA_TYPES = {"f": 0, "d": 1, "e": 2, "F": 4, "D": 5}  # cudaDataType by NumPy type code
 _INT8, _INT32 = 3, 10
@@ -18,14 +20,32 @@ _GEAM = {np.dtype(np.float32): cublas.sgeam, np.dtype(np.float64): cublas.dgeam}
 
 
 def _column_major(array: Tile) -> int | None:
-    return leading_dimension(array.shape[:-3:-1], array.strides[:-3:-1], array.itemsize)
+    return column_pitch(array.shape, array.strides, array.itemsize)
 
 
-def _orient(array: Tile) -> tuple[int, int | None]:
-    """The operation that turns what cuBLAS sees into this matrix, and its leading dimension."""
-    if pitch := _column_major(array):
+def _orient(array: Tile, transposed: bool = False) -> tuple[int, int | None]:
+    """The operation that turns what cuBLAS sees into this matrix or into its transpose, and its
+    leading dimension.
+    """
+    return _orientation(array.shape, array.strides, array.itemsize, transposed)
+
+
+# A recursive factorization makes hundreds of short products, and waits for the host in each.
+@lru_cache(4096)
+def _orientation(
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, transposed: bool
+) -> tuple[int, int | None]:
+    plain, other = (column_pitch, leading_dimension)[:: -1 if transposed else 1]
+    if pitch := plain(shape, strides, itemsize):
         return cublas.CUBLAS_OP_N, pitch
-    return cublas.CUBLAS_OP_T, leading_dimension(array.shape, array.strides, array.itemsize)
+    return cublas.CUBLAS_OP_T, other(shape, strides, itemsize)
+
+
+@lru_cache(64)
+def _scales(alpha: Scalar, beta: Scalar, dtype: DType) -> tuple[HostArray, int, int]:
+    """An array, which must be kept meanwhile, and the addresses of the two in it."""
+    scales = np.array([alpha, beta], dtype)
+    return scales, scales.ctypes.data, scales.ctypes.data + dtype.itemsize
 
 
 class BlasHandle:
@@ -36,11 +56,11 @@ class BlasHandle:
 
     def gemm(self, alpha: Scalar, a: Tile, b: Tile, beta: Scalar, c: Tile) -> None:
         """c = alpha * a @ b + beta * c, for matrices or for equally long stacks of them."""
-        if not _column_major(c):
-            a, b, c = (x.swapaxes(-1, -2) for x in (b, a, c))
-        (a_op, a_pitch), (b_op, b_pitch) = _orient(a), _orient(b)
-        scales = np.array([alpha, beta], c.dtype)
-        alpha_at = scales.ctypes.data
+        (c_op, c_pitch), (m, n), k = _orient(c), c.shape[-2:], a.shape[-1]
+        if transposed := c_op == cublas.CUBLAS_OP_T:  # then c.T = b.T @ a.T
+            a, b, m, n = b, a, n, m
+        (a_op, a_pitch), (b_op, b_pitch) = _orient(a, transposed), _orient(b, transposed)
+        _kept, alpha_at, beta_at = _scales(alpha, beta, c.dtype)
         stacked = c.ndim == 3
 
         def matrix(x: Tile, pitch: int | None) -> tuple[int | None, ...]:
@@ -51,13 +71,14 @@ class BlasHandle:
             self.handle,
             a_op,
             b_op,
-            *c.shape[-2:],
-            a.shape[-1],
+            m,
+            n,
+            k,
             alpha_at,
             *matrix(a, a_pitch),
             *matrix(b, b_pitch),
-            alpha_at + c.itemsize,
-            *matrix(c, _column_major(c)),
+            beta_at,
+            *matrix(c, c_pitch),
             *c.shape[:-2],
             cublas.CUBLAS_COMPUTE_64F if c.dtype.char in "dD" else cublas.CUBLAS_COMPUTE_32F,
             cublas.CUBLAS_GEMM_DEFAULT,
@@ -82,8 +103,7 @@ class BlasHandle:
         pitch, source_pitch = _column_major(target), _column_major(source.T)
         if not (pitch and source_pitch):
             return False
-        scales, place = np.array([1, 0], target.dtype), (target.data.ptr, pitch)
-        one, zero = scales.ctypes.data, scales[1:].ctypes.data
+        (_kept, one, zero), place = _scales(1, 0, target.dtype), (target.data.ptr, pitch)
         operations = cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N
         addends = one, source.data.ptr, source_pitch, zero, *place
         geam(self.handle, *operations, *target.shape, *addends, *place)
@@ -96,7 +116,7 @@ class BlasHandle:
             side, a, x, lower = cublas.CUBLAS_SIDE_RIGHT, a.T, x.T, not lower
         op, pitch = _orient(a)
         stored_lower = lower == (op == cublas.CUBLAS_OP_N)
-        one = np.ones((), x.dtype)
+        _kept, one, _ = _scales(1, 0, x.dtype)
         _TRSM[x.dtype.char](
             self.handle,
             side,
@@ -104,7 +124,7 @@ class BlasHandle:
             op,
             cublas.CUBLAS_DIAG_UNIT if unit else cublas.CUBLAS_DIAG_NON_UNIT,
             *x.shape,
-            one.ctypes.data,
+            one,
             a.data.ptr,
             pitch,
             x.data.ptr,
