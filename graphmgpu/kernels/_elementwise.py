@@ -63,7 +63,7 @@ def evaluate_on_host(expression: Expression, result: HostArray, values: Sequence
         slab = tuple(span if at == axis else slice(None) for at in range(len(shape)))
         extents = *shape[:axis], span.stop - span.start, *shape[axis + 1 :]
         own = expression._replace(reduced=reduced and extents)
-        target = whole[:, *slab] if reduced else whole[0, *slab]
+        target = whole[:, *slab] if reduced else whole[0][slab]
         context.copy().run(_evaluate_slab, own, target, [_part(x, slab) for x in values])
 
     edges = (shape[axis] * at // count for at in range(count + 1))

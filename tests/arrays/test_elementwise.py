@@ -219,3 +219,19 @@ def test_tiles_stay_on_their_workers(client):
     assert b.chunks == a.chunks
     holders = [{key[1:]: set(at) for key, at in client.who_has(x).items()} for x in (a, b)]
     assert holders[0] == holders[1]
+
+
+@pytest.mark.parametrize("shape", [(1031, 777), (33, 20011), (5, 301, 401)])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: np.exp(-x * x) + x[..., :1] * x[0],
+        lambda x: abs(x).sum(0),
+        lambda x: (x * 2).var(-1),
+        lambda x: (x + 1).max(),
+    ],
+)
+def test_a_large_host_tile_is_computed_in_slabs(shape, program):
+    values = random(shape)
+    x = gm.asarray(da.from_array(values, -1))
+    np.testing.assert_allclose(np.asarray(program(x)), program(values), atol=1e-11, strict=True)

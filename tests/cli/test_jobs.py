@@ -224,6 +224,8 @@ def test_eigenvalues(command):
     np.testing.assert_allclose(np.triu((v * w) @ v.conj().T), a, atol=1e-13)
     done = command("eigh a.mtx --upper --values-only --subset 9 11")
     np.testing.assert_allclose([*map(float, done.stdout.split())], w[9:])
+    done = command("eigh a.mtx --values-only --subset 9 12")
+    assert (done.exit_code, "both from 0 to 11" in done.stderr) == (2, True)
 
 
 def test_singular_values(command):
