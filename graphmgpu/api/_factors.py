@@ -16,7 +16,7 @@ from graphmgpu.api._sparse_matrix import stored
 from graphmgpu.backends._base import HostArray, is_cupy
 from graphmgpu.backends._sparse._base import Rows, Triangle
 from graphmgpu.backends._sparse._factors import incomplete_factors
-from graphmgpu.backends._sparse._rows import on_host, require_pattern, rows_of, triangle_of
+from graphmgpu.backends._sparse._rows import as_csr, on_host, require_pattern, rows_of, triangle_of
 from graphmgpu.graph._sparse import SparseView, StoredTriangle
 from graphmgpu.runtime.dask._progress import stage
 from graphmgpu.runtime.device._process import computes_on_gpu
@@ -59,25 +59,26 @@ class IncompleteFactors(Factors):
 
     @classmethod
     def of(cls, a: Any, kind: str) -> "IncompleteFactors":
-        return cls(_rows_of(a), kind)
+        return cls(_rows_of(a, for_own_gpu=True), kind)
 
     def apply(self, x: Any, adjoint: bool) -> Any:
         return super().apply(x, adjoint and self._kind != "ic0")
 
     def updated(self, a: Any) -> Factors:
-        rows = require_pattern(self._rows, _rows_of(a), "make a new preconditioner")
+        given = _rows_of(a, for_own_gpu=False)
+        rows = require_pattern(self._rows, given, "make a new preconditioner")
         new = IncompleteFactors(rows, self._kind)
         new._local = [*map(LocalFactors.with_values, self._local, new._triangles)]
         return new
 
     def arguments(self) -> tuple[Any, ...]:
-        return scipy.sparse.csr_array(on_host(self._rows)[::-1], shape=self.shape), self._kind
+        return as_csr(on_host(self._rows), self.shape), self._kind
 
 
-def _rows_of(a: Any) -> Rows:
+def _rows_of(a: Any, for_own_gpu: bool) -> Rows:
     a = sparse.matrix(a)
     check.require_square(a, "a")
-    return rows_of(a, check.solve_dtype(a.dtype))
+    return sparse.rows(a, check.solve_dtype(a.dtype), for_own_gpu)
 
 
 def _factored(rows: Rows, kind: str) -> tuple[Triangle, Triangle]:
@@ -115,9 +116,7 @@ class PermutedFactors(Factors):
         return last(super().apply(first.inverse(x), adjoint))
 
     def arguments(self) -> tuple[Any, ...]:
-        lower, upper = (
-            scipy.sparse.csr_array(on_host(x.rows)[::-1], self.shape) for x in self._triangles
-        )
+        lower, upper = (as_csr(on_host(x.rows), self.shape) for x in self._triangles)
         rows, columns = self._rows.order, self._columns.order
         return (SimpleNamespace(L=lower, U=upper, perm_r=rows, perm_c=columns),)
 

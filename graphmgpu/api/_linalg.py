@@ -25,7 +25,7 @@ from graphmgpu.graph._array import Array, as_array
 from graphmgpu.graph._layers import lowered_now
 from graphmgpu.graph._mirrored import mirror_of
 from graphmgpu.graph._operand import operand, private
-from graphmgpu.graph._parts import PlacedParts
+from graphmgpu.graph._parts import PlacedParts, where_needed
 from graphmgpu.kernels import _small_systems
 from graphmgpu.plan._recording import run
 from graphmgpu.program._dtypes import DType, accumulator_dtype
@@ -258,15 +258,14 @@ def solve_triangular(
 def _solve_sparse(
     a: Any, b: Any, lower: bool, op: str, unit: bool, right: bool, tile: int | None, finite: bool
 ) -> Array:
-    own = sparse.triangle(a, lower, unit, dtype := check.solve_dtype(a.dtype, b.dtype))
-    on_device = is_cupy(own.rows.values)
-    own = own._replace(rows=on_host(own.rows))
+    client, dtype = current_client(), check.solve_dtype(a.dtype, b.dtype)
+    own = where_needed(sparse.triangle(a, lower, unit, not client, dtype), None, client)
     if finite and len(own.rows.values):
         require_finite(own.rows.values)
     # x @ op(a) = b is op(a).T @ x.T = b.T.
     own = _rows.transposed(own) if (op != "N") != right else own
-    parts = PlacedParts(own, None, current_client(), kept=False)
-    options = Options(parts.context.machine, dtype, tile, on_device)
+    parts = PlacedParts(own, None, client, kept=False)
+    options = Options(parts.context.machine, dtype, tile, sparse.is_on_device(a))
     conjugate = op == "C" and a.dtype.kind == "c"
 
     def driver(b: Matrix) -> Matrix:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import dask.array as da
 import numpy as np
-import scipy.sparse
 
 from graphmgpu.algorithms._sparse import sparse_solve
 from graphmgpu.api import _checks as check
@@ -16,6 +15,7 @@ from graphmgpu.api._data import to_numpy
 from graphmgpu.backends._base import is_cupy
 from graphmgpu.backends._sparse._base import Triangle
 from graphmgpu.backends._sparse._rows import (
+    as_csr,
     on_host,
     require_pattern,
     transposed,
@@ -23,7 +23,7 @@ from graphmgpu.backends._sparse._rows import (
 from graphmgpu.graph._array import Array, as_array
 from graphmgpu.graph._layers import lowered_now
 from graphmgpu.graph._operand import operand
-from graphmgpu.graph._parts import PlacedParts
+from graphmgpu.graph._parts import PlacedParts, where_needed
 from graphmgpu.plan._recording import run
 from graphmgpu.program._dtypes import DType
 from graphmgpu.program._program import Options
@@ -61,7 +61,7 @@ class _Solver(ABC):
                 f"a has shape {a.shape}, and the pattern that was analysed has {self.shape}; "
                 "make a new solver"
             )
-        new = sparse.triangle(a, old.lower, old.unit).rows
+        new = sparse.triangle(a, old.lower, old.unit, for_own_gpu=False).rows
         return old._replace(rows=require_pattern(old.rows, new, "make a new solver"))
 
     def _right_hand_side(self, b: Any, trans: object) -> tuple[Any, DType, bool, bool]:
@@ -131,12 +131,12 @@ class LocalTriangularSolver(_Solver):
     __module__ = "graphmgpu"
 
     def __init__(self, a: Any, *, lower: bool = False, unit_diagonal: bool = False) -> None:
-        self._take(LocalFactors(sparse.triangle(a, lower, unit_diagonal)))
+        self._take(LocalFactors(sparse.triangle(a, lower, unit_diagonal, for_own_gpu=True)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The pickle calls the public constructor, so it does not depend on how this is built."""
         rows, lower, unit = self._triangle
-        a = scipy.sparse.csr_array(on_host(rows)[::-1], shape=self.shape)
+        a = as_csr(on_host(rows), self.shape)
         return partial(type(self), lower=lower, unit_diagonal=unit), (a,)
 
     def _take(self, factors: LocalFactors) -> None:
@@ -209,9 +209,9 @@ class TriangularSolver(_Solver):
         self, a: Any, *, lower: bool = False, unit_diagonal: bool = False, parts: int | None = None
     ) -> None:
         self._count = check.count(parts, "parts", "the number of parts")
-        triangle = sparse.triangle(a, lower, unit_diagonal)
-        self._on_device = is_cupy(triangle.rows.values)
-        self._triangle = triangle._replace(rows=on_host(triangle.rows))
+        client, self._on_device = current_client(), sparse.is_on_device(a)
+        triangle = sparse.triangle(a, lower, unit_diagonal, for_own_gpu=not client)
+        self._triangle = where_needed(triangle, self._count, client)
         self._placed: dict[bool, PlacedParts] = {}
         self._lock = Lock()
         self._parts_for(flip=False).analyse()

@@ -4,13 +4,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from graphmgpu.algorithms._row_blocks import kept_product
 from graphmgpu.api import _checks as check
 from graphmgpu.api import _sparse_checks as sparse
 from graphmgpu.backends._base import is_cupy
-from graphmgpu.backends._sparse._rows import is_sparse, on_host, require_pattern, rows_of
+from graphmgpu.backends._sparse._rows import as_csr, is_sparse, on_host, require_pattern, rows_of
 from graphmgpu.graph._array import Array, as_array
 from graphmgpu.graph._layers import lowered_now
 from graphmgpu.graph._operand import operand
@@ -101,19 +100,21 @@ class SparseMatrix:
 
     def to_scipy(self) -> Any:
         """A copy, as a SciPy `csr_array`."""
-        own, flip, conjugate = self._view.stored, self._view.flip, self._view.conjugate
-        a = scipy.sparse.csr_array(own.rows[::-1], shape=own.shape, copy=True)
-        a = a.conj() if conjugate else a
-        return a.T.tocsr() if flip else a
+        return self._as_scipy().tocsr(copy=True)
+
+    def _as_scipy(self) -> Any:
+        """On the matrix's own arrays where it can be, so only to be read."""
+        a = as_csr(self._view.stored.rows, self._view.stored.shape)
+        a = a.conj() if self._view.conjugate else a
+        return a.T if self._view.flip else a
 
     def toarray(self) -> Any:
         """A dense copy, in NumPy."""
-        return self.to_scipy().toarray()
+        return self._as_scipy().toarray(order="C")
 
     def diagonal(self) -> Any:
         """The main diagonal, in NumPy."""
-        own = self._view.stored
-        values = scipy.sparse.csr_array(own.rows[::-1], shape=own.shape).diagonal()
+        values = as_csr(self._view.stored.rows, self._view.stored.shape).diagonal()
         return values.conj() if self._view.conjugate else values
 
     def update(self, a: Any) -> None:

@@ -3,13 +3,16 @@
 import uuid
 from collections.abc import Callable
 from functools import partial
+from typing import Self
 
 from distributed import Client, Future, wait
 
 from graphmgpu.algorithms._kept_values import KeptValues
 from graphmgpu.algorithms._row_blocks import RowBlocks
 from graphmgpu.algorithms._sparse_parts import Parts
+from graphmgpu.backends._base import is_cupy
 from graphmgpu.backends._sparse._base import Rows, Triangle
+from graphmgpu.backends._sparse._rows import on_host
 from graphmgpu.graph._executor import executor
 from graphmgpu.graph._lowering import Lowering
 from graphmgpu.graph._operand import private
@@ -17,9 +20,11 @@ from graphmgpu.program._dtypes import DType
 from graphmgpu.program._program import Options, Program
 from graphmgpu.program._steps import Value
 from graphmgpu.program.passes._schedule import schedule
+from graphmgpu.program.sparse._parts import analysis_bytes, kept_bytes
 from graphmgpu.program.tiling._edges import Edges
 from graphmgpu.runtime.dask._context import context_of
 from graphmgpu.runtime.dask._progress import counting_tasks
+from graphmgpu.runtime.device._process import device
 
 
 class _OnWorkers(KeptValues):
@@ -50,12 +55,33 @@ class _OnWorkers(KeptValues):
                     future.result()
 
 
+def fits_own_gpu(rows: int, entries: int, itemsize: int) -> bool:
+    """Whether this process's GPU has ample room for a plain and an analysed copy of a triangle."""
+    machine = context_of(None).machine
+    size = 2 * kept_bytes(rows, entries, itemsize, True) + analysis_bytes(rows, entries, itemsize)
+    return machine.cuda and machine.is_lone_with_room(device().bytes_in_use + 2 * size)
+
+
+def where_needed(triangle: Triangle, count: int | None, client: Client | None) -> Triangle:
+    """A triangle stays on a GPU that is to solve it whole. Only the host can cut or send it."""
+    values = triangle.rows.values
+    is_whole = is_cupy(values) and not client and count in (None, 1)
+    if is_whole and fits_own_gpu(triangle.n, len(values), values.itemsize):
+        device().backend.join_caller()  # tasks in other threads will read it
+        return triangle
+    return triangle._replace(rows=on_host(triangle.rows))
+
+
 class PlacedParts(_OnWorkers, Parts):
     def __init__(
         self, triangle: Triangle, count: int | None, client: Client | None, kept: bool
     ) -> None:
         self._join(client, triangle.rows.values.dtype)
+        triangle = where_needed(triangle, count, client)
         super().__init__(triangle, count, self.context.machine, self._private, kept)
+
+    def with_values(self, triangle: Triangle) -> Self:
+        return super().with_values(where_needed(triangle, self.partition.count, self.client))
 
     def analyse(self) -> None:
         """Return when the first copy of every part is ready."""

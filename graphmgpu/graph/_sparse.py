@@ -8,7 +8,7 @@ from threading import Lock
 from typing import Self
 
 from graphmgpu.backends._sparse._base import Rows, Triangle
-from graphmgpu.backends._sparse._rows import on_host, transposed_rows
+from graphmgpu.backends._sparse._rows import transposed_rows
 from graphmgpu.graph._parts import PlacedBlocks, PlacedParts
 from graphmgpu.program._dtypes import DType
 from graphmgpu.program.sparse._blocks import Beside, block_bytes, fits_one_worker, for_row_blocks
@@ -113,7 +113,7 @@ class StoredTriangle:
         client, rows = current_client(), self.triangle.rows
         with self._lock:
             if not ((old := self._copies.get((dtype, count))) and old.serves(client)):
-                rows = on_host(rows)
-                own = self.triangle._replace(rows=rows._replace(values=rows.values.astype(dtype)))
+                rows = rows._replace(values=rows.values.astype(dtype, copy=False))
+                own = self.triangle._replace(rows=rows)
                 self._copies = {(dtype, count): PlacedParts(own, count, client, kept=True)}
             return self._copies[dtype, count]

@@ -11,6 +11,9 @@ from numpy.linalg import LinAlgError
 from sparse_helpers import reference, scattered
 
 import graphmgpu as gm
+from graphmgpu.backends._base import is_cupy
+from graphmgpu.program._machine import Machine
+from graphmgpu.runtime.device._process import computes_on_gpu
 
 WAYS = {
     "local": lambda a, b, **options: gm.LocalTriangularSolver(a, **options).solve(b),
@@ -183,3 +186,17 @@ def test_entries_in_the_other_triangle_alone_give_a_warning(solve, unit):
     with warnings.catch_warnings(action="error"):
         for quiet in a.T, a + a.T, sp.eye_array(2), stored_zero:
             solve(quiet, [2, 4], unit_diagonal=unit)
+
+
+@pytest.mark.parametrize(("parts", "has_room"), [(None, True), (None, False), (2, True)])
+def test_only_a_whole_triangle_with_room_stays_on_the_gpu(parts, has_room, monkeypatch):
+    if not has_room:
+        monkeypatch.setattr(Machine, "is_lone_with_room", lambda *_: False)
+    a, b = scattered(200), random(200)
+    solver = gm.TriangularSolver(a, lower=True, parts=parts)
+    assert is_cupy(solver._triangle.rows.values) == (computes_on_gpu() and has_room and not parts)
+    solver.update(2 * a)
+    for trans in "NT":
+        x = solver.solve(b, trans=trans).compute()
+        np.testing.assert_allclose(2 * x, reference(a, b, lower=True, trans=trans), atol=1e-13)
+        assert isinstance(x, np.ndarray)

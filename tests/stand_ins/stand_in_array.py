@@ -84,12 +84,15 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def __cuda_array_interface__(self):
         return self._values.__array_interface__
 
-    def get(self, stream=None, order="C"):
+    def get(self, stream=None, order="C", out=None):
         null = sys.modules["cupy"].cuda.Stream.null
         if driver.fault_between(driver.current().uuid, driver.owner_of(self.data.ptr)) == "hangs":
             null.stop()
         null.synchronize()
-        return np.array(self._values, order=order)
+        if out is None:
+            return np.array(self._values, order=order)
+        np.copyto(out, self._values, "no")
+        return out
 
     def set(self, values):
         if (values.shape, values.dtype) != (self.shape, self.dtype):

@@ -409,7 +409,7 @@ def _contiguous(x):
 
 
 def _csr_matrix(arrays, shape):
-    """As much of CuPy's as the factorizations ask of it."""
+    """As much of CuPy's as our checks and factorizations ask of it."""
     import scipy.sparse
 
     def converted(a):
@@ -419,6 +419,7 @@ def _csr_matrix(arrays, shape):
 
     a = scipy.sparse.csr_array(unwrapped(arrays), shape=shape)
     return SimpleNamespace(
+        has_canonical_format=a.has_canonical_format,
         T=SimpleNamespace(tocsr=lambda: converted(a.T.tocsr())),
         tocoo=lambda copy: SimpleNamespace(row=on_device(a.tocoo().row)),
     )

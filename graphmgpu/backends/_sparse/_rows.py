@@ -4,11 +4,14 @@ Each function works where the matrix is: with SciPy on the host, and with CuPy o
 """
 
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
+from graphmgpu.backends import _host
 from graphmgpu.backends._base import Tile, is_cupy
 from graphmgpu.backends._notices import warn
 from graphmgpu.backends._sparse._base import Rows, Triangle
@@ -26,37 +29,59 @@ def _arrays(like: Tile) -> Any:
     return sys.modules["cupy"] if is_cupy(like) else np
 
 
-def _csr(rows: Rows, shape: tuple[int, ...]) -> Any:
-    """A new object, which has no stale flags about the order of its indices."""
+def _where(rows: Rows) -> AbstractContextManager[Any]:
+    return rows.values.device if is_cupy(rows.values) else nullcontext()
+
+
+def as_csr(rows: Rows, shape: tuple[int, ...]) -> Any:
+    """A new object on the same arrays, which has no stale flags about the order of its indices."""
     if not is_cupy(rows.values):
-        return scipy.sparse.csr_array(rows[::-1], shape=shape)
+        # Beside wider starts, SciPy would copy the columns to widen them too.
+        starts = rows.starts.astype(np.int32) if len(rows.values) < 2**31 else rows.starts
+        return scipy.sparse.csr_array((rows.values, rows.columns, starts), shape=shape)
     from cupyx.scipy.sparse import csr_matrix
 
     return csr_matrix(rows[::-1], shape=shape)
 
 
-def _as_rows(csr: Any, dtype: DType, copy: bool) -> Rows:
-    count = int(csr.indptr[-1])
-    return Rows(
-        csr.indptr.astype(np.int64, copy=copy),
-        csr.indices[:count].astype(np.int32, copy=copy),
-        csr.data[:count].astype(dtype, copy=copy),
-    )
+def _copied(array: Tile, dtype: DType | None = None) -> Tile:
+    """On the host, reused memory and several threads take a tenth of the time of `astype`."""
+    dtype = array.dtype.newbyteorder("=") if dtype is None else dtype
+    if is_cupy(array):
+        return array.astype(dtype)
+    _host.copy(own := _host.pinnable_empty(array.shape, dtype), array)
+    return own
 
 
-def rows_of(matrix: Any, dtype: DType) -> Rows:
-    """A copy, with repeated entries summed."""
+def _as_rows(starts: Tile, columns: Tile, values: Tile, dtype: DType) -> Rows:
+    count, dtypes = int(starts[-1]), (np.dtype(np.int64), np.dtype(np.int32), dtype)
+    pairs = zip((starts, columns[:count], values[:count]), dtypes, strict=True)
+    return Rows(*(x if x.dtype == wanted else _copied(x, wanted) for x, wanted in pairs))
+
+
+def _arrays_of(csr: Any) -> tuple[Tile, Tile, Tile]:
+    return csr.indptr, csr.indices, csr.data
+
+
+def to_csr(matrix: Any) -> Any:
+    """A matrix that has this format already is not checked."""
     if max(matrix.shape) > _LARGEST_SIDE:
         raise ValueError(f"a has shape {matrix.shape}; a side may be at most {_LARGEST_SIDE}")
-    _check_indices(matrix)  # the libraries' own conversions trust them
-    csr = matrix.tocsr()
-    if matrix.format == "lil":
-        _check_indices(csr)
-    rows = _as_rows(csr, csr.dtype.newbyteorder("="), copy=True)
-    if len(rows.values) and not (own := _csr(rows, matrix.shape)).has_canonical_format:
-        own.sum_duplicates()
-        return _as_rows(own, dtype, copy=False)
-    return rows._replace(values=rows.values.astype(dtype, copy=False))
+    if matrix.format != "csr":
+        _check_indices(matrix)  # the libraries' own conversions trust them
+    return matrix.tocsr()
+
+
+def rows_of(matrix: Any, dtype: DType, upload: Callable[[Tile], Tile] | None = None) -> Rows:
+    """A copy, with repeated entries summed. If `upload` makes it, the device checks it too."""
+    starts, columns, values = map(upload or _copied, _arrays_of(to_csr(matrix)))
+    _check_lines(starts, columns, len(values), matrix.shape, "column")
+    rows = _as_rows(starts, columns, values, values.dtype)
+    if len(rows.values) and not as_csr(rows, matrix.shape).has_canonical_format:
+        # SciPy adds the entries up in a fixed order, and CuPy does not.
+        (own := as_csr(on_host(rows) if upload else rows, matrix.shape)).sum_duplicates()
+        return _as_rows(*_arrays_of(own), dtype)
+    return rows if values.dtype == dtype else rows._replace(values=_copied(rows.values, dtype))
 
 
 def _check_indices(matrix: Any) -> None:
@@ -66,20 +91,25 @@ def _check_indices(matrix: Any) -> None:
         _check_range(matrix.col, width, "column")
         if not len(matrix.row) == len(matrix.col) == len(matrix.data):
             raise ValueError("a's row, col and data differ in length; build the matrix again")
-    elif matrix.format in ("csr", "csc", "bsr"):
-        tall, wide = getattr(matrix, "blocksize", (1, 1))
-        lines, limit = (
-            (width, height) if matrix.format == "csc" else (height // tall, width // wide)
+    elif matrix.format == "csc":
+        _check_lines(matrix.indptr, matrix.indices, len(matrix.data), (width, height), "row")
+    elif matrix.format == "bsr":
+        blocks = height // matrix.blocksize[0], width // matrix.blocksize[1]
+        _check_lines(matrix.indptr, matrix.indices, len(matrix.data), blocks, "column")
+
+
+def _check_lines(
+    starts: Tile, indices: Tile, values: int, shape: tuple[int, int], axis: str
+) -> None:
+    """The `shape` is the number of compressed rows or columns, and the length of each."""
+    (lines, limit), stored = shape, min(len(indices), values)
+    sound = starts.shape == (lines + 1,) and starts[0] == 0 and starts[-1] <= stored
+    if not sound or (starts[1:] < starts[:-1]).any():
+        raise ValueError(
+            f"a.indptr is out of range or out of order; give it {lines + 1} entries that "
+            f"rise from 0 to at most {stored}"
         )
-        starts, stored = matrix.indptr, min(len(matrix.indices), len(matrix.data))
-        sound = starts.shape == (lines + 1,) and starts[0] == 0 and starts[-1] <= stored
-        if not sound or (starts[1:] < starts[:-1]).any():
-            raise ValueError(
-                f"a.indptr is out of range or out of order; give it {lines + 1} entries that "
-                f"rise from 0 to at most {stored}"
-            )
-        axis = "row" if matrix.format == "csc" else "column"
-        _check_range(matrix.indices[: int(starts[-1])], limit, axis)
+    _check_range(indices[: int(starts[-1])], limit, axis)
 
 
 def _check_range(indices: Tile, limit: int, axis: str) -> None:
@@ -126,7 +156,7 @@ def triangle_of(rows: Rows, lower: bool, unit: bool, packed: bool = False) -> Tr
 
 def row_numbers(rows: Rows, width: int) -> Tile:
     """The row of each entry."""
-    return _csr(rows, (len(rows.starts) - 1, width)).tocoo(copy=False).row
+    return as_csr(rows, (len(rows.starts) - 1, width)).tocoo(copy=False).row
 
 
 def selected(rows: Rows, keep: Tile) -> Rows:
@@ -154,19 +184,24 @@ def transposed(triangle: Triangle) -> Triangle:
 
 
 def transposed_rows(rows: Rows, width: int) -> Rows:
-    csr = _csr(rows, (len(rows.starts) - 1, width))
-    return _as_rows(csr.T.tocsr(), rows.values.dtype, copy=False)
+    with _where(rows):
+        csr = as_csr(rows, (len(rows.starts) - 1, width))
+        return _as_rows(*_arrays_of(csr.T.tocsr()), rows.values.dtype)
 
 
 def on_host(rows: Rows) -> Rows:
-    return Rows(*(array.get() for array in rows)) if is_cupy(rows.values) else rows
+    if not is_cupy(rows.values):
+        return rows
+    return Rows(*(x.get(out=_host.pinnable_empty(x.shape, x.dtype)) for x in rows))
 
 
 def require_pattern(old: Rows, new: Rows, remedy: str) -> Rows:
     """The new values beside the old indices, if those are the same."""
     xp = _arrays(old.values)
-    starts, columns, values = map(xp.asarray, on_host(new) if xp is np else new)
-    if not (xp.array_equal(starts, old.starts) and xp.array_equal(columns, old.columns)):
+    with _where(old):
+        starts, columns, values = map(xp.asarray, on_host(new) if xp is np else new)
+        is_same = xp.array_equal(starts, old.starts) and bool(xp.array_equal(columns, old.columns))
+    if not is_same:
         raise ValueError(
             "a has another pattern than the matrix that was analysed; store a zero where an entry "
             f"has vanished, or {remedy}"

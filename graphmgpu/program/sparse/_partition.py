@@ -37,6 +37,8 @@ def balanced(totals: Numbers, count: int, preferred: Numbers | None = None) -> E
 class Partition:
     """Rows are given new places, part by part and in their old order within a part. Part p has
     the places from `edges[p]`. It reads only parts before it, or for an upper triangle after it.
+
+    With one part, nothing here reads the arrays, so they may be on a device.
     """
 
     starts: Numbers
@@ -56,7 +58,14 @@ class Partition:
         rows = self.rows(part)
         return np.asarray(self.starts[1:][rows] - self.starts[:-1][rows])
 
+    def size(self, part: int) -> tuple[int, int]:
+        """The numbers of its rows and of its entries."""
+        entries = len(self.columns) if self.count == 1 else int(self.lengths(part).sum())
+        return self.edges[part + 1] - self.edges[part], entries
+
     def entries(self, part: int) -> slice | Numbers:
+        if self.count == 1:
+            return slice(None)
         rows = self.rows(part)
         if isinstance(rows, slice):
             return slice(self.starts[rows.start], self.starts[rows.stop])
@@ -78,12 +87,13 @@ class Partition:
     @cached_property
     def halos(self) -> list[Numbers]:
         """For each part, the places of other parts that it reads, in order."""
+        if self.count == 1:
+            return [np.empty(0, np.intp)]
         halos = []
         for part, (first, end) in enumerate(pairwise(self.edges)):
             read = np.zeros(self.edges[-1], bool)
-            if self.count > 1:
-                read[self.places_read(part)] = True
-                read[first:end] = False
+            read[self.places_read(part)] = True
+            read[first:end] = False
             halos.append(np.flatnonzero(read))
         return halos
 
@@ -96,9 +106,12 @@ class Partitioner:
     """Balances parts by their entries, and keeps independent components apart where it can."""
 
     def __init__(self, starts: Numbers, columns: Numbers, unit: bool) -> None:
-        self._pattern = starts, columns
-        self._totals = starts + np.arange(len(starts)) if unit else starts
-        self.n = len(starts) - 1
+        self._pattern, self._unit, self.n = (starts, columns), unit, len(starts) - 1
+
+    @cached_property
+    def _totals(self) -> Numbers:
+        starts = self._pattern[0]
+        return starts + np.arange(len(starts)) if self._unit else starts
 
     def partition(self, count: int, keep_components: bool = True) -> Partition:
         """With `keep_components`, components count for more than balance."""

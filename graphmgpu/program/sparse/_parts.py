@@ -53,8 +53,8 @@ class PartsLayout:
         """The rows and entries of each part, which has a row for each place in its halo too."""
         at = self.partition
         return [
-            (len(lengths) + len(halo), int(lengths.sum()) + len(halo))
-            for lengths, halo in zip(map(at.lengths, range(at.count)), at.halos, strict=True)
+            (rows + len(halo), entries + len(halo))
+            for (rows, entries), halo in zip(map(at.size, range(at.count)), at.halos, strict=True)
         ]
 
     @cached_property
