@@ -20,12 +20,13 @@ def singular_values(batched: Batched, a: Tile) -> Tile:
 
 def svd(batched: Batched, a: Tile) -> tuple[Tile, Tile, Tile]:
     """Rounding errors mix the eigenvectors of s and -s where s is small, which leaves neither U nor
-    V orthonormal. QR mends each column with those before it. The change is as large as that mixing,
-    and so is a rounding error once it is multiplied by s.
+    V orthonormal. One step of orthogonal iteration mends each column with those before it. It also
+    damps the eigensolver's errors in the leading vectors, which weigh most in the residual.
     """
     q, r = batched.qr(a) if len(a) > (n := a.shape[1]) else (None, a)
     s, z = _solved(batched, r, True)
-    u, v = (_orthonormal(batched, half[:, : n - 1 : -1]) for half in (z[0, :n], z[0, n:]))
+    u = _orthonormal(batched, (r @ z[0, n:, n:])[:, ::-1])
+    v = _orthonormal(batched, r.conj().T @ u)
     return u if q is None else q @ u, s, v.conj().T
 
 

@@ -48,6 +48,17 @@ def test_any_spectrum(dtype, rows):
         assert_is_svd(a, *_augmented.svd(Batched(), a), _augmented.singular_values(Batched(), a))
 
 
+def test_the_eigensolvers_errors_do_not_reach_the_residual():
+    class Inexact(Batched):
+        def eigh(self, a, vectors):
+            w, z = super().eigh(a, vectors)
+            return w, z + 1e-13 * random(z.shape)
+
+    a = random((N, N))
+    a[:, 1] += 1e6
+    assert residual(a, *_augmented.svd(Inexact(), a)) <= 20 * np.finfo(float).eps * 1e6 * N**0.5
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [N, 2 * N])
 @pytest.mark.parametrize("dtype", FLOATS)
