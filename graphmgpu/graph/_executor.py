@@ -32,7 +32,12 @@ def is_brief(plan: Plan, client: Client | None) -> bool:
     if client:
         return is_one_task(plan.nodes, machine)
     work = [node for node in plan.nodes if not _is_view(node)]
-    return is_one_task(work, machine) or _launching(plan) is not None
+    exists = bool(work) and all(map(_is_computed, work))
+    return exists or is_one_task(work, machine) or bool(_launching(plan))
+
+
+def _is_computed(node: Node) -> bool:
+    return isinstance(node, Foreign) and node.is_computed
 
 
 def _is_view(node: Node) -> bool:
@@ -44,7 +49,7 @@ def _is_view(node: Node) -> bool:
 
 def _launching(plan: Plan) -> list[Any] | None:
     """The operations of a plan, if all of them only launch kernels."""
-    work = [node for node in plan.nodes if not (isinstance(node, Foreign) and node.is_computed)]
+    work = [node for node in plan.nodes if not _is_computed(node)]
     return work if work and all(map(only_launches, work)) else None
 
 

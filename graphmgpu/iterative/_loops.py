@@ -7,7 +7,7 @@ The scalars lie in one array on the device, so no loop has to wait for the host.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partialmethod
+from functools import cached_property, lru_cache, partialmethod
 from typing import Any, NamedTuple
 
 #: The length of the array of scalars. Its first is 0, or the reason for which the loops have
@@ -97,11 +97,11 @@ class Loop:
     sums: list[Set] = field(default_factory=list)
     ending: list[Set | Stop] = field(default_factory=list)
 
-    @property
+    @cached_property
     def written(self) -> list[str]:
         return [*dict.fromkeys(each.target.parts[0] for each in self.updates)]
 
-    @property
+    @cached_property
     def read(self) -> list[str]:
         """The vectors whose earlier values its updates and sums need, or the product's result."""
         read, written = dict[str, None](), set[str]()
@@ -109,6 +109,14 @@ class Loop:
             read |= dict.fromkeys(name for name in value.vectors() if name not in written)
             written.update(target.vectors())
         return [*read]
+
+
+@lru_cache(1024)
+def with_product(loop: Loop | None, product: Product | None) -> Loop:
+    """The statements of a loop, if there is one, after another product. Each call gives the same
+    object, so that its kernel is written only once.
+    """
+    return Loop(product, loop.updates, loop.sums, loop.ending) if loop else Loop(product)
 
 
 def fused(*statements: Statement) -> list[Loop]:

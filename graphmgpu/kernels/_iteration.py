@@ -19,7 +19,14 @@ from graphmgpu.backends._vectors._base import vector_kernels
 from graphmgpu.iterative._gmres import table_shape
 from graphmgpu.iterative._goal import Outcome, Request
 from graphmgpu.iterative._lanczos import Wanted, lanczos
-from graphmgpu.iterative._loops import SCALARS, Loop, Orthogonalize, Product, basis_vector
+from graphmgpu.iterative._loops import (
+    SCALARS,
+    Loop,
+    Orthogonalize,
+    Product,
+    basis_vector,
+    with_product,
+)
 from graphmgpu.iterative._spaces import Small, Vectors
 from graphmgpu.kernels import _tall_blocks
 from graphmgpu.kernels._sparse_blocks import SparseBlock, cached_block
@@ -138,13 +145,13 @@ class _DeviceVectors:
         for at, a in enumerate(maps := self._maps[matrix], 1):
             own = Product(matrix, source, target if at == len(maps) else f"between{at % 2}")
             x, y, source = self._vector(source), self._vector(own.target), own.target
-            rest = (loop.updates, loop.sums, loop.ending) if at == len(maps) else ()
+            rest = loop if at == len(maps) and (loop.updates or loop.sums or loop.ending) else None
             if isinstance(a, SlicedRows):
-                yield kernels.launcher(Loop(own, *rest), self._vectors, self._scalars, a)
+                yield kernels.launcher(with_product(rest, own), self._vectors, self._scalars, a)
                 continue
             yield self._applying(stream, a, x, y)
-            if any(rest):
-                yield kernels.launcher(Loop(None, *rest), self._vectors, self._scalars, None)
+            if rest:
+                yield kernels.launcher(with_product(rest, None), self._vectors, self._scalars, None)
 
     def _applying(self, stream: Stream, a: Any, x: Tile, y: Tile) -> Launch:
         if hasattr(a, "solve"):  # its scratch is allocated and freed in the order of the stream

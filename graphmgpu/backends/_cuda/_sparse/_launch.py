@@ -1,5 +1,6 @@
 """Compiling and calling the kernels in the .cu files beside this one."""
 
+import struct
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
@@ -41,8 +42,6 @@ def over(count: int, kernel: Any, *arguments: Any, layers: int = 1) -> None:
 
 def structure(arrays: Sequence[Tile], numbers: Sequence[int]) -> Any:
     """A C struct of pointers followed by ints, to be passed by value."""
-    fields = [np.uintp] * len(arrays) + [np.intc] * len(numbers)
-    layout = np.dtype([("", field) for field in fields], align=True)
-    filled = np.array([(*(array.data.ptr for array in arrays), *numbers)], layout)
-    # As plain bytes, or NumPy would describe each field in every launch, for longer than it takes.
-    return filled.view(f"V{layout.itemsize}")
+    fields = *(array.data.ptr for array in arrays), *map(int, numbers)
+    packed = bytearray(struct.pack(f"{len(arrays)}P{len(numbers)}i0P", *fields))
+    return np.frombuffer(packed, f"V{len(packed)}")

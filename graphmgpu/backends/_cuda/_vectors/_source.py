@@ -35,7 +35,7 @@ def _ending(statement: Set | Stop) -> str:
     return f"if (!({value} > {bound})) {{ s[0] = S({statement.reason}); return; }}"
 
 
-@lru_cache
+@lru_cache(1024)
 def source_of(loop: Loop, with_product: bool) -> str:
     """A row's entries are all loaded before any is stored, so that the loads overlap."""
     names, made = vectors_of(loop, with_product), list[str]()
