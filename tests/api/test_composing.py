@@ -124,6 +124,7 @@ def test_a_sparse_matrix_on_the_right(where):
 def test_xarray_stays_lazy(where):
     xarray = pytest.importorskip("xarray")
     a = xarray.DataArray(held(A), dims=("t", "x"))
+    assert isinstance(a.mean("t").data, gm.Array)
     np.testing.assert_allclose(a.mean("t").values, A.mean(axis=0))
     np.testing.assert_allclose((a - a.mean("t")).std("t").values, A.std(axis=0))
     gram = xarray.dot(a, a.rename(x="y"), dim="t")

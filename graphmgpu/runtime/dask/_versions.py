@@ -10,7 +10,7 @@ from distributed import Client
 from packaging.version import Version
 
 #: The oldest is the one that dask-cuda pins. A client and its cluster may have any two of them.
-OLDEST, NEWEST = "2026.7.1", "2026.11.0"
+OLDEST, NEWEST = "2026.7.1", "2027.1.0"
 
 #: What we replace, change or call beyond dask's documented interface. dask may drop any of these
 #: without notice. Some would be missed only in the middle of a job, and a patch would do nothing.
