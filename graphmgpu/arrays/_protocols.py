@@ -5,7 +5,7 @@ import operator
 import sys
 from collections.abc import Iterator
 from functools import wraps
-from typing import Any
+from typing import Any, NoReturn
 
 import dask.array as da
 import numpy as np
@@ -201,6 +201,16 @@ for _name in "__getitem__", "__setitem__", *(each for each in dir(np.ndarray) if
         setattr(Array, _name, _numpy_method(_name))
     elif _name not in SHARED:
         setattr(Array, _name, _refused(_name, str(_listed or "Use `np.asarray(x)`.")))
+
+
+class _NoNamespace:
+    """That of dask would lead libraries such as xarray past NumPy's functions, and so past ours."""
+
+    def __get__(self, *_: object) -> NoReturn:
+        raise AttributeError("a graphmgpu array has no namespace; use NumPy's own functions")
+
+
+Array.__array_namespace__ = _NoNamespace()  # type: ignore[method-assign, assignment]
 
 
 def _keeping(inherited: Function) -> Function:

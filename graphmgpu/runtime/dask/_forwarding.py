@@ -3,16 +3,11 @@
 from collections.abc import Callable
 from copy import copy
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import Any
 
 import dask.array as da
 
 _ATTRIBUTES = "name _name chunks _chunks _meta numblocks npartitions _key_array"
-
-
-class _Absent:
-    def __get__(self, *_: object) -> NoReturn:
-        raise AttributeError("__array_namespace__; NumPy's own functions take this array")
 
 
 class Forwarding(da.Array):
@@ -21,8 +16,6 @@ class Forwarding(da.Array):
     __slots__ = ("_variable",)
 
     _variable: Any
-    #: It would lead libraries such as xarray to dask's functions, where NumPy's lead to ours.
-    __array_namespace__: Any = _Absent()
 
     def __dask_keys__(self) -> Any:
         return self._variable.value.__dask_keys__()
