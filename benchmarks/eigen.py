@@ -5,6 +5,7 @@ To run some of its rows, name them: `python -m benchmarks.eigen eigh:16384 svd:4
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from itertools import chain
 from random import Random
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import cupy
 import numpy as np
 
 import graphmgpu as gm
-from benchmarks import on_worker, timing
+from benchmarks import DETAILS, on_worker, timing
 from benchmarks.least_squares import normal
 from graphmgpu.drivers import _eigh
 
@@ -55,13 +56,14 @@ class Job(NamedTuple):
         return x.astype(self.dtype)
 
 
-def _jobs(shrink: int) -> list[Job]:
+def _jobs(shrink: int) -> list[list[Job]]:
+    """Those of the manual's table, and those whose orders are drawn."""
     jobs = [Job("eigh", 16384), Job("eigh", 32768), Job("eigvalsh", 32768), Job("polar", 16384)]
     jobs += [Job("svd", 4096), Job("svd", 16384), Job("eigh", 65536)]
     orders = sorted(Random(_SEED).sample(range(*_ORDERS), _DRAWS))
-    jobs += [Job("eigh", n, dtype) for n in orders for dtype in _DTYPES]
+    drawn = [Job("eigh", n, dtype) for n in orders for dtype in _DTYPES]
     jobs += [Job("eigh", 32768, workers=workers) for workers in (1, 2)]
-    return [job._replace(n=job.n // shrink) for job in jobs]
+    return [[job._replace(n=job.n // shrink) for job in own] for own in (jobs, drawn)]
 
 
 def _error(job: Job, a: Any, results: Any) -> float:
@@ -134,7 +136,6 @@ def _row(job: Job, budget: int, repeats: int) -> str:
 
 def _table(jobs: Iterable[Job], budget: int, repeats: int) -> Iterator[str]:
     yield timing.heading(max(1, repeats))
-    yield f"Jobs from host memory have a budget of {timing.gib(budget)} for each worker.\n"
     yield "| job | graphmgpu | CuPy | CuPy's time over ours | our error in rounding units |"
     yield "|---" * 5 + "|"
     for job in jobs:
@@ -147,7 +148,8 @@ def _table(jobs: Iterable[Job], budget: int, repeats: int) -> Iterator[str]:
 
 
 def report(shrink: int, repeats: int) -> Iterator[str]:
-    for line in _table(_jobs(shrink), _BUDGET // shrink**2, repeats):
+    fixed, drawn = (_table(jobs, _BUDGET // shrink**2, repeats) for jobs in _jobs(shrink))
+    for line in chain(fixed, [DETAILS], drawn):
         timing.log(line)  # the whole table takes long
         yield line
 
@@ -165,9 +167,9 @@ def report(shrink: int, repeats: int) -> Iterator[str]:
     help="From this order on, our two-stage solver takes cuSOLVER's place.",
 )
 def main(jobs: tuple[Job, ...], repeats: int, two_stages_from: int) -> None:
-    """Time some rows of the part eigen. With WORKERS, the matrix is in host memory."""
+    """Time some rows of the part eigen. WORKERS read a matrix from host memory, in 6 GiB each."""
     _eigh.TWO_STAGES_FROM = two_stages_from
-    for line in _table(jobs or _jobs(1), _BUDGET, repeats):
+    for line in _table(jobs or chain(*_jobs(1)), _BUDGET, repeats):
         click.echo(line)
 
 
