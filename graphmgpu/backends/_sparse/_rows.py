@@ -54,7 +54,8 @@ def _copied(array: Tile, dtype: DType | None = None) -> Tile:
 
 
 def _as_rows(starts: Tile, columns: Tile, values: Tile, dtype: DType) -> Rows:
-    count, dtypes = int(starts[-1]), (np.dtype(np.int64), np.dtype(np.int32), dtype)
+    count = int(starts[-1])
+    dtypes: list[DType] = [np.dtype(np.int64), np.dtype(np.int32), dtype]
     pairs = zip((starts, columns[:count], values[:count]), dtypes, strict=True)
     return Rows(*(x if x.dtype == wanted else _copied(x, wanted) for x, wanted in pairs))
 
