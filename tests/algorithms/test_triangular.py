@@ -163,9 +163,11 @@ def backward_error(t, x, b):
 
 @pytest.mark.slow_to_emulate
 @pytest.mark.only_on_workers(3)
-def test_backward_error_on_real_matrices(where, arithmetic, matrices):
+def test_backward_error_on_real_matrices(where, arithmetic, matrices, pytestconfig):
+    is_slow = arithmetic == "emulated" and not where.cuda
+    most = 1200 if is_slow and not pytestconfig.getoption("--all-clusters") else 5000
     with open(matrices / "MANIFEST.tsv") as manifest:
-        rows = [row for row in csv.DictReader(manifest, delimiter="\t") if int(row["n"]) <= 5000]
+        rows = [row for row in csv.DictReader(manifest, delimiter="\t") if int(row["n"]) <= most]
     assert rows
     worst = 0
     for row in rows:
