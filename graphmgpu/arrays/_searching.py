@@ -21,9 +21,15 @@ _POSITION = np.dtype(np.intp)
 
 def positions(x: Array, axis: int) -> Array:
     """Each entry's position along an axis, in a shape that broadcasts against the array."""
-    vector = holding(da.arange(x.shape[axis], chunks=(tiles_of(x).chunks[axis],), dtype=_POSITION))
+    # The tasks of dask's own `arange` cannot run on workers that have an older dask.
+    chunks, meta = (tiles_of(x.compute_chunk_sizes()).chunks[axis],), np.empty(0, _POSITION)
+    vector = holding(da.map_blocks(_positions_in_tile, chunks=chunks, dtype=_POSITION, meta=meta))
     result: Array = vector[(slice(None), *[None] * (x.ndim - 1 - axis % x.ndim))]
     return result
+
+
+def _positions_in_tile(block_info: Any) -> Any:
+    return np.arange(*block_info[None]["array-location"][0], dtype=_POSITION)
 
 
 def flatnonzero(a: Any) -> Any:
