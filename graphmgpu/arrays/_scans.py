@@ -36,7 +36,7 @@ def scanned(ufunc: np.ufunc, x: Array, axis: int, dtype: Any) -> Any:
         before = [TaskRef((name, *index[:axis], index[axis] - 1, *index[axis + 1 :]))]
         inputs = tile_of(tiles, index), *before * bool(index[axis])
         tasks[name, *index] = Task((name, *index), call, shape, *inputs)
-    return from_tasks(name, tasks, tiles.chunks, dtype, [tiles])
+    return from_tasks(name, tasks, tiles.chunks, dtype, [tiles], has_kernel)
 
 
 def _continued(ufunc: np.ufunc, axis: int, tile: Tile, before: Tile | None = None) -> Tile:

@@ -17,6 +17,7 @@ from dask.utils import format_bytes, funcname
 from graphmgpu.api._arrays import asarray
 from graphmgpu.backends._base import Tile
 from graphmgpu.graph._array import kept, meta_for, value_of
+from graphmgpu.graph._executor import LAUNCHES
 from graphmgpu.graph._mixing import is_resident
 from graphmgpu.program._dtypes import DType, is_supported
 from graphmgpu.program._limits import require_size
@@ -140,11 +141,18 @@ def name_for(label: str, *arguments: Any) -> str:
 
 
 def from_tasks(
-    name: str, tasks: dict[Key, Any], chunks: Chunking, dtype: DType, inputs: Sequence[da.Array]
+    name: str,
+    tasks: dict[Key, Any],
+    chunks: Chunking,
+    dtype: DType,
+    inputs: Sequence[da.Array],
+    in_cupy: bool = True,
 ) -> da.Array:
-    """The tiles are where those of the first input are."""
-    graph = new_graph(name, tasks, {x.name: x.dask for x in inputs})
-    return da.Array(graph, name, chunks, meta=meta_for(len(chunks), dtype, is_resident(inputs[0])))
+    """The tiles are where those of the first input are. `in_cupy` is as in `applied`."""
+    on_device = is_resident(inputs[0])
+    origin = LAUNCHES if on_device and in_cupy else None
+    graph = new_graph(name, tasks, {x.name: x.dask for x in inputs}, origin)
+    return da.Array(graph, name, chunks, meta=meta_for(len(chunks), dtype, on_device))
 
 
 def tile_of(x: da.Array, index: Iterable[int]) -> TaskRef:
@@ -171,7 +179,7 @@ def by_tile(
     for index, *own in zip(*map(indices_of, (chunks, *(x.chunks for x in arrays))), strict=True):
         shape = tuple(along[at] for along, at in zip(chunks, index, strict=True))
         tasks[name, *index] = Task((name, *index), call, shape, *map(tile_of, arrays, own))
-    return from_tasks(name, tasks, chunks, dtype, arrays)
+    return from_tasks(name, tasks, chunks, dtype, arrays, in_cupy)
 
 
 def applied(

@@ -31,6 +31,7 @@ from graphmgpu.program.tiling._dense import for_distribution
 from graphmgpu.program.tiling._edges import sizes
 from graphmgpu.runtime.dask._context import Context
 from graphmgpu.runtime.dask._progress import stage
+from graphmgpu.runtime.device._device import retiring_in_this_thread
 from graphmgpu.runtime.tasks._verdicts import require_finite
 
 P = ParamSpec("P")
@@ -190,7 +191,7 @@ def wait(*matrices: Matrix, in_this_thread: bool = False) -> list[Matrix]:
     if job().is_imagined:
         _imagine_waiting(*matrices)
         return [*matrices]
-    kept = finished([*map(as_array, matrices)], in_this_thread)
+    kept = finished([*map(as_array, matrices)], in_this_thread, idle=False)
     return [Matrix.of(operand(x, job().context)) for x in kept]
 
 
@@ -224,7 +225,7 @@ def drive(
         is_trial = resident and not on_device
         own_options = replace(given, on_device=resident)
         own = Job(context, own_options, operands, on_device, is_trial, imagined)
-        with running(own), stage(""):
+        with running(own), stage(""), retiring_in_this_thread():
             taken = [*map(Matrix.of, operands)]
             if on_device and not resident:
                 taken = [_on_host(_distributed(x)) if x.on_device else x for x in taken]

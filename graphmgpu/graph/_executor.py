@@ -1,11 +1,12 @@
 """The one place that chooses what runs a graph: the cluster, this thread, or a pool of threads.
 
-With no cluster, a small call runs in the caller's thread. So do elementwise tasks on a GPU, however
-many there are. They only launch kernels, so they also share one queue.
+With no cluster, a small call runs in the caller's thread. So does a job that stays on a GPU, since
+its tasks leave the host little to do. Elementwise ones only launch kernels, and so share one queue.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 from dask.base import get_scheduler
@@ -15,15 +16,22 @@ from distributed import Client
 from graphmgpu.graph._layers import is_one_task
 from graphmgpu.plan._elementwise import only_launches
 from graphmgpu.plan._fusion import MOST_SMALL_TASKS
-from graphmgpu.plan._nodes import Foreign, Node
+from graphmgpu.plan._nodes import Foreign, Fused, Node, Operation, Recorded
 from graphmgpu.plan._plan import Plan
+from graphmgpu.program._machine import Machine
 from graphmgpu.runtime.dask._arrays import only_views
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._failure import get_in_threads
+from graphmgpu.runtime.dask._graphs import origin_of
 from graphmgpu.runtime.dask._in_task import get_in_task
-from graphmgpu.runtime.device._device import is_queueing
+from graphmgpu.runtime.device._device import is_queueing, retiring_in_this_thread
 from graphmgpu.runtime.device._process import device
 from graphmgpu.runtime.device._recording import recorders, running_worker
+
+#: The origin of a layer whose tasks only call CuPy's functions on device tiles.
+LAUNCHES = object()
+#: Of an array on the host, such as pivots, that is too small to be worth other threads.
+_FEW_ENTRIES = 2**19
 
 
 def is_brief(plan: Plan, client: Client | None) -> bool:
@@ -33,7 +41,27 @@ def is_brief(plan: Plan, client: Client | None) -> bool:
         return is_one_task(plan.nodes, machine)
     work = [node for node in plan.nodes if not _is_view(node)]
     exists = bool(work) and all(map(_is_computed, work))
-    return exists or is_one_task(work, machine) or bool(_launching(plan))
+    if exists or _stays_on_gpu(work, machine):
+        return True
+    return is_one_task(work, machine) or bool(_launching(plan))
+
+
+def _stays_on_gpu(nodes: Sequence[Node], machine: Machine) -> bool:
+    """With less room, an LU has several block columns, and needs a second thread to look ahead."""
+    size = sum(x.declared.working_bytes for x in nodes if isinstance(x, Recorded))
+    has_room = machine.cuda and machine.is_lone_with_room(size)
+    return has_room and bool(nodes) and all(map(_leaves_host_idle, nodes))
+
+
+def _leaves_host_idle(node: Node) -> bool:
+    if isinstance(node, Foreign):
+        names = [x for x in node.names if origin_of(node.graph, x) is not LAUNCHES]
+        return node.is_computed or only_views(node.graph, names, MOST_SMALL_TASKS)
+    if isinstance(node, Fused):
+        return all(map(_leaves_host_idle, node.operations))
+    assert isinstance(node, Operation)
+    arrays = (x for x in (*node.operands, *node.declared.results) if not x.on_device)
+    return not node.annotations and all(prod(x.shape) <= _FEW_ENTRIES for x in arrays)
 
 
 def _is_computed(node: Node) -> bool:
@@ -71,6 +99,11 @@ def _get_in_one_queue(tasks: Any, keys: Any) -> Any:
         return get_sync(tasks, keys)
 
 
+def _get_in_this_thread(tasks: Any, keys: Any) -> Any:
+    with retiring_in_this_thread():
+        return get_sync(tasks, keys)
+
+
 def executor(client: Client | None, brief: bool = False, wait: bool = True) -> Callable[..., Any]:
     """A function of tasks and keys. A cluster gives futures, unless the caller is to `wait`.
 
@@ -82,7 +115,9 @@ def executor(client: Client | None, brief: bool = False, wait: bool = True) -> C
         return partial(client.get, sync=wait)
     if running_worker():
         return get_in_task
-    return get_sync if brief or is_queueing() or get_scheduler() is get_sync else get_in_threads
+    if is_queueing() or (not brief and get_scheduler() is get_sync):
+        return get_sync
+    return _get_in_this_thread if brief else get_in_threads
 
 
 def with_executor(options: dict[str, Any]) -> dict[str, Any]:

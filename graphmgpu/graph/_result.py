@@ -21,12 +21,13 @@ from graphmgpu.plan._fusion import is_small
 from graphmgpu.plan._plan import Plan
 from graphmgpu.runtime.dask._arrays import meta_of, new_array
 from graphmgpu.runtime.dask._context import context_of, current_client
-from graphmgpu.runtime.dask._failure import releasing_at_once, run_in_time
+from graphmgpu.runtime.dask._failure import await_all, releasing_at_once
 from graphmgpu.runtime.dask._graphs import Graph, all_tasks, futures_in
 from graphmgpu.runtime.dask._losses import require_open
 from graphmgpu.runtime.dask._pauses import unbatched
 from graphmgpu.runtime.dask._placement import needed_for
 from graphmgpu.runtime.dask._worker import drain
+from graphmgpu.runtime.device._device import retiring_in_this_thread
 from graphmgpu.runtime.device._recording import running_worker
 from graphmgpu.runtime.host._shared import SHARE_FROM_BYTES
 from graphmgpu.runtime.host._watched import await_records, unguarded
@@ -146,8 +147,11 @@ def _persisted_by(get: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
     return held
 
 
-def finished(arrays: Sequence[da.Array], in_this_thread: bool = False) -> list[da.Array]:
-    """The arrays persisted, once the devices are done with them. Raises their errors.
+def finished(
+    arrays: Sequence[da.Array], in_this_thread: bool = False, idle: bool = True
+) -> list[da.Array]:
+    """The arrays persisted, once their tasks have returned. Raises their errors. Unless it waits
+    for the devices to be `idle` too, the caller can record more work while they finish.
 
     With no cluster, a few tasks can run `in_this_thread`, where an interrupt reaches them.
     """
@@ -160,6 +164,8 @@ def finished(arrays: Sequence[da.Array], in_this_thread: bool = False) -> list[d
             stack.enter_context(computing(*pair))
         if client:
             await_records()
+        else:
+            stack.enter_context(retiring_in_this_thread())
         get = executor(None, brief=True) if in_this_thread and not client else None
         if plans and all(isinstance(x, Result) for x in arrays):
             get = get or _direct_executor(Plan.joining(plans), client)
@@ -169,7 +175,6 @@ def finished(arrays: Sequence[da.Array], in_this_thread: bool = False) -> list[d
             for future in as_completed(futures_of(held)):
                 if future.status != "finished":
                     future.result()
-            run_in_time(client, drain)
-        else:
-            drain()
+        if idle:
+            await_all(client, drain) if client else drain()
     return held

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from threading import local
 from typing import Any
 
@@ -93,6 +94,17 @@ def run_in_time(client: Client, function: Callable[..., Any], *arguments: Any) -
         return {address: each for answer in answers for address, each in answer.items()}
 
     return dict(client.sync(ask_all))
+
+
+def await_all(client: Client, function: Callable[[], None]) -> None:
+    """The same for a function with no result, in one trip."""
+    call = partial(client.run, function, on_error="ignore")
+
+    async def ask() -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(call(), _SHARE * worker_timeout(client))
+
+    client.sync(ask)
 
 
 async def _dropped(name: str, seconds: float, dask_scheduler: Scheduler) -> None:

@@ -42,6 +42,8 @@ class _Running(local):
 
     def __init__(self) -> None:
         self.queues: WeakKeyDictionary[Device, Queue | None] = WeakKeyDictionary()
+        #: Inside `retiring_in_this_thread`, the devices on which it has left queues.
+        self.left_on: set[Device] | None = None
 
 
 _running = _Running()
@@ -49,6 +51,23 @@ _running = _Running()
 
 def is_queueing() -> bool:
     return any(_running.queues.values())
+
+
+@contextmanager
+def retiring_in_this_thread() -> Iterator[None]:
+    """For a thread that runs many short tasks. Their queues stay until a lane or their memory is
+    needed, or the block ends. Waking another thread for each would take longer than the tasks do.
+    """
+    if _running.left_on is not None:
+        yield
+        return
+    left_on = _running.left_on = set[Device]()
+    try:
+        yield
+    finally:
+        _running.left_on = None
+        for each in left_on:
+            each.retire_in_background()
 
 
 class Device:
@@ -84,6 +103,7 @@ class Device:
         self._free_lanes: list[Lane] | None = None
         self._draining = 0  # queues that have returned and are not yet retired
         self._unfinished: dict[int, Event] = {}  # their buffers, by allocation
+        self._left: deque[Callable[[], None]] = deque()  # retire those that no thread waits for
         self._retirement = ThreadPoolExecutor(backend.lanes, "graphmgpu-retire", select)
         self.clock = Clock(backend.stream("copy"))
         self.copy_engine = CopyEngine(
@@ -146,8 +166,22 @@ class Device:
 
     def drain(self) -> None:
         """Wait until every queue that has returned is retired."""
+        self._wait_until(lambda: not self._draining)
+
+    def _wait_until(self, condition: Callable[[], object]) -> None:
+        """Meanwhile it retires the queues that were left, the oldest first."""
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._left or condition())
+                if condition():
+                    return
+                retire = self._left.popleft()
+            retire()
+
+    def retire_in_background(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._draining)
+            while self._left:
+                self._retirement.submit(self._left.popleft())
 
     @contextmanager
     def lending(self) -> Iterator[None]:
@@ -170,8 +204,11 @@ class Device:
                     Lane(number, *map(new, _ROLES))
                     for number in reversed(range(self.backend.lanes))
                 ]
-            self._changed.wait_for(lambda: self._free_lanes)
-            return self._free_lanes.pop()
+        while True:
+            self._wait_until(lambda: self._free_lanes)
+            with self._changed:
+                if self._free_lanes:
+                    return self._free_lanes.pop()
 
     def _busy_lanes(self) -> int:
         return 0 if self._free_lanes is None else self.backend.lanes - len(self._free_lanes)
@@ -238,11 +275,16 @@ class Device:
             self._unfinished.update(dict.fromkeys(allocations, done))
         worker = running_worker()
         task = running_key.get(), worker.address if worker else None
-        arguments = queue, *task, done, allocations
+        retire = partial(self._retire, queue, *task, done, allocations)
         if wait:
-            self._retire(*arguments)
+            retire()
+        elif _running.left_on is None or queue.joined:  # other workers wait for that lock
+            self._retirement.submit(retire)
         else:
-            self._retirement.submit(self._retire, *arguments)
+            _running.left_on.add(self)
+            with self._changed:
+                self._left.append(retire)
+                self._changed.notify_all()
 
     def _retire(
         self, queue: Queue, key: Key | None, worker: str | None, done: Event, allocations: list[int]
