@@ -83,7 +83,10 @@ def of_svd(u: Any, s: Any, vh: Any, a: Any) -> float:
 
 
 def of_polar(u: Any, h: Any, a: Any) -> float:
-    return max(of_product(a, u, _h(h)), _of_columns(u if len(a) >= a.shape[1] else _h(u)))
+    """H is on the shorter side."""
+    if len(a) < a.shape[1]:
+        return max(of_product(a, _h(h), u), _of_columns(_h(u)))
+    return max(of_product(a, u, _h(h)), _of_columns(u))
 
 
 def of_eigenpairs(w: Any, v: Any, a: Any) -> float:

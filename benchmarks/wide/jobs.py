@@ -103,9 +103,14 @@ def _tall(x: Any) -> Any:
     return x if x.shape[0] >= x.shape[1] else x.T
 
 
+def _is_wide(a: Any) -> bool:
+    return bool(a.shape[0] < a.shape[1])
+
+
 def _polar(xp: Any, a: Any) -> tuple[Any, Any]:
     u, s, vh = xp.linalg.svd(a, full_matrices=False)
-    return u @ vh, (vh.conj().T * s) @ vh
+    v = u if _is_wide(a) else vh.conj().T
+    return u @ vh, (v * s) @ v.conj().T
 
 
 def _root(xp: Any, a: Any) -> Any:
@@ -279,7 +284,7 @@ JOBS = {
     "polar": Job(
         _one,
         3500,
-        lambda a: gm.polar(a),
+        lambda a: gm.polar(a, "left" if _is_wide(a) else "right"),
         cupy=lambda xp, sp, a: _polar(xp, a),
         torch=_polar,
         error=errors.of_polar,

@@ -29,7 +29,8 @@ def batches(
     machine, (count, *row_shape) = p.options.machine, x.shape
     row, out = prod(row_shape) * x.dtype.itemsize, prod(out_shape) * p.options.dtype.itemsize
     extra = sum(prod(shape) * dtype.itemsize for shape, dtype in scratch)
-    cut = for_batches(count, row, extra, out, x.held, machine, _row_chunks(x, machine))
+    chunks = _row_chunks(x, machine)
+    cut = for_batches(count, row, extra, out, x.held, machine, chunks, x.on_device and x.held)
     machine.require(cut.working_bytes)
 
     X = p.input("x", x, cut.rows, *((0, n) for n in row_shape))

@@ -16,8 +16,9 @@ from graphmgpu.program._steps import Effort, Shape
 from graphmgpu.program.tiling._edges import Edges, Tiling, counts, edges_of, regular, widest
 
 _MOST_PARTS = 64  # that one task combines
-#: The most entries in a band, which should stay in the processor's cache.
-BAND_ENTRIES = 2**16
+#: The most entries in a band, which should stay in the processor's cache. With fewer, many threads
+#: would mostly wait for Python's global lock.
+BAND_ENTRIES = 2**18
 
 
 class Reduction(NamedTuple):

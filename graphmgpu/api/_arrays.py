@@ -132,7 +132,7 @@ def add_diagonal(a: Any, value: Any) -> Array:
     if 0 in a.shape or any(0 in sizes for sizes in a.chunks):
         a = a.rechunk(tuple((*filter(None, sizes),) or (0,) for sizes in a.chunks))
     if origin := formula_behind(a):
-        (function, _, _, tile, diagonals), arguments = origin
+        (function, _, _, tile, _, diagonals), arguments = origin
         arguments = (*arguments, _on_one_tile(values))
         return as_array(generated(function, a.shape, arguments, dtype, tile, diagonals + 1))
     context = context_of(current_client())

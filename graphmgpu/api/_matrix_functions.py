@@ -1,6 +1,7 @@
 """Functions of matrices: of a Hermitian one, the exponential, and the pseudoinverse."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,21 @@ from graphmgpu.api._factorizations import lu_factor, lu_solve
 from graphmgpu.api._jobs import driven, on_devices_meanwhile
 from graphmgpu.api._linalg import matmul
 from graphmgpu.api._stacks import Stackable
-from graphmgpu.drivers._matrix import copied
+from graphmgpu.drivers._basics import on_one_device
+from graphmgpu.drivers._matrix import Matrix, copied, options
 from graphmgpu.graph._array import Array
-from graphmgpu.kernels._exponential import Tools, exponential, of_stack
+from graphmgpu.graph._result import finished
+from graphmgpu.kernels._exponential import Tools, exponential, of_one, of_stack
+from graphmgpu.program._dtypes import DType
+from graphmgpu.program._machine import running_bytes
+from graphmgpu.program._steps import Effort
+from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._progress import stage
 
 #: The most matrices of the operand's size that exist at a time.
 _KEPT_BY_EXPM, _KEPT_BY_DECOMPOSITIONS = 12, 8
+#: Up to this order, a GPU takes about 3 ms for a real product.
+_SHORT_ORDER = 4500
 
 
 def hermitian_function(
@@ -79,17 +88,42 @@ def expm(a: Any, *, tile: int | None = None) -> Array:
         return lu_solve(lu_factor(q, tile=tile), p, tile=tile)
 
     def single(matrix: Any) -> list[Array]:
+        if not tile and _suits_one_task(n, dtype):
+            return [wait(*driven(_in_one_task, None, False, matrix))]
         matrix, back = on_devices_meanwhile(matrix, _KEPT_BY_EXPM, tile)
         x = wait(*driven(copied, tile, False, matrix))
         if not n:
             return [back(x)]
         identity = np.eye(n, dtype=bool, like=x)
-        tools = Tools(identity, solve, wait, lambda number: np.asarray(number)[0, 0])
+        tools = Tools(identity, solve, _kept, lambda number: np.asarray(number)[0, 0])
         with stage("scaling and squaring"), np.errstate(all="ignore"):
             return [wait(back(exponential(x, tools)))]
 
     job = StackJob(of_stack, (ResultType((n, n)),), 20 * n**3)
     return Stackable("expm", single, job, batches_one=True)(tile, False, dtype, a)[0]
+
+
+def _kept(x: Array) -> Any:
+    return finished([x], idle=False)[0]
+
+
+def _suits_one_task(n: int, dtype: DType) -> bool:
+    """Whether a GPU's products would take less time than recording their operations."""
+    machine, flops = (
+        context_of(current_client()).machine_for(dtype),
+        n**3 * (4 if dtype.kind == "c" else 1),
+    )
+    size = _KEPT_BY_EXPM * n * n * dtype.itemsize
+    return (
+        machine.cuda
+        and 0 < flops <= _SHORT_ORDER**3
+        and size <= running_bytes(machine.budget) // machine.lanes
+    )
+
+
+def _in_one_task(a: Matrix) -> list[Matrix]:
+    effort = Effort(scratch=_KEPT_BY_EXPM * prod(a.shape) * options().dtype.itemsize)
+    return on_one_device(of_one, a, gives=[a.shape], effort=effort)
 
 
 def pinv(

@@ -49,7 +49,7 @@ def _over_lanes(
         tuple(x.shape[at : at + 1] if at in lengths else own for at, own in enumerate(chunks)),
     )
     chunks = tuple((lengths[at],) if at in lengths else own for at, own in enumerate(chunks))
-    return by_tile(function, chunks, require_numeric(dtype), tiles, in_cupy=in_cupy)
+    return by_tile(function, chunks, require_numeric(dtype), tiles, in_cupy=in_cupy, lanes=lengths)
 
 
 def _transformed(function: Function, x: Array, axes: Sequence[int], in_cupy: bool) -> da.Array:

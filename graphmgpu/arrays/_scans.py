@@ -30,7 +30,7 @@ def scanned(ufunc: np.ufunc, x: Array, axis: int, dtype: Any) -> Any:
     tiles = converted(tiles_of(x), dtype)
     name, tasks = name_for(f"accumulate-{ufunc.__name__}", tiles, axis), dict[Key, Any]()
     has_kernel = ufunc in (np.add, np.multiply)
-    call = partial(applied, partial(_continued, ufunc, axis), dtype, has_kernel)
+    call = partial(applied, partial(_continued, ufunc, axis), dtype, has_kernel, (axis,))
     for index in indices_of(tiles.chunks):
         shape = tuple(along[at] for along, at in zip(tiles.chunks, index, strict=True))
         before = [TaskRef((name, *index[:axis], index[axis] - 1, *index[axis + 1 :]))]

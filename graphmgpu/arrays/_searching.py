@@ -81,7 +81,7 @@ def _first_of_all(extreme: Callable[..., Any], x: da.Array, axis: int) -> da.Arr
     """Each tile gives its best entry and that one's position. One task then compares those."""
     before, after, count = x.chunks[:axis], x.chunks[axis + 1 :], x.numblocks[axis]
     each = (*before, *[(1,) * count] * (count > 1), *after)
-    within = by_tile(partial(_first_in_tile, extreme, axis), each, _POSITION, x)
+    within = by_tile(partial(_first_in_tile, extreme, axis), each, _POSITION, x, lanes=[axis])
     if count == 1:
         return within
     best = by_tile(partial(np.take_along_axis, axis=axis), each, x.dtype, x, within)

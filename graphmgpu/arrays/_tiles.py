@@ -15,7 +15,8 @@ from dask.typing import Key
 from dask.utils import format_bytes, funcname
 
 from graphmgpu.api._arrays import asarray
-from graphmgpu.backends._base import Tile
+from graphmgpu.backends._base import Tile, is_cupy
+from graphmgpu.backends._host import in_threads, slabs_of
 from graphmgpu.graph._array import kept, meta_for, value_of
 from graphmgpu.graph._executor import LAUNCHES
 from graphmgpu.graph._mixing import is_resident
@@ -169,13 +170,14 @@ def by_tile(
     dtype: DType,
     *arrays: da.Array,
     in_cupy: bool = True,
+    lanes: Collection[int] = (),
 ) -> da.Array:
     """Each tile of the result is a function of one tile of each array. Tiles correspond by their
     places in row-major order, and the function's result is reshaped to its chunk.
     """
     require_few(arrays[0].npartitions)
     name = name_for(funcname(function), function, chunks, dtype, *arrays)
-    call, tasks = partial(applied, function, dtype, in_cupy), dict[Key, Any]()
+    call, tasks = partial(applied, function, dtype, in_cupy, (*lanes,)), dict[Key, Any]()
     for index, *own in zip(*map(indices_of, (chunks, *(x.chunks for x in arrays))), strict=True):
         shape = tuple(along[at] for along, at in zip(chunks, index, strict=True))
         tasks[name, *index] = Task((name, *index), call, shape, *map(tile_of, arrays, own))
@@ -183,10 +185,28 @@ def by_tile(
 
 
 def applied(
-    function: Callable[..., Any], dtype: DType, in_cupy: bool, shape: tuple[int, ...], *tiles: Tile
+    function: Callable[..., Any],
+    dtype: DType,
+    in_cupy: bool,
+    lanes: tuple[int, ...],
+    shape: tuple[int, ...],
+    *tiles: Tile,
 ) -> Tile:
-    """Unless the function is right `in_cupy`, device tiles visit the worker's host for it."""
+    """Unless the function is right `in_cupy`, device tiles visit the worker's host for it. If it
+    takes each lane along some axes by itself, the host shares those `lanes` out among its threads.
+    """
     inputs = tiles if in_cupy else [*map(to_host, tiles)]
-    with np.errstate(all="ignore"):
-        result = function(*inputs).astype(dtype, copy=False).reshape(shape)
+    slabs = slabs_of(inputs[0].shape, lanes) if lanes and not is_cupy(inputs[0]) else []
+    if not slabs:
+        with np.errstate(all="ignore"):
+            result = function(*inputs).astype(dtype, copy=False).reshape(shape)
+    else:
+        result = np.empty(shape, dtype)
+        whole = result if result.ndim == inputs[0].ndim else np.expand_dims(result, lanes)
+
+        @np.errstate(all="ignore")
+        def fill(slab: tuple[slice, ...]) -> None:
+            whole[slab] = function(*(x[slab] for x in inputs)).reshape(whole[slab].shape)
+
+        in_threads(fill, slabs)
     return result if inputs[0] is tiles[0] else from_host(result)

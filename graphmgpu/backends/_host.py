@@ -3,10 +3,11 @@
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property, partial
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -33,6 +34,8 @@ _FILLED_FROM_BYTES = 2**28
 _BYTES_PER_THREAD = 2**21
 _SHORTEST_ROW = 1024  # bytes that are worth a system call
 _COMPILED_FROM_BYTES = 2**29
+#: A tile has at most so many slabs. Each has at least so many entries, and is at least so thick.
+_MOST_SLABS, _SLAB_ENTRIES, _THINNEST_SLAB = 16, 2**18, 32
 
 
 class Region(mmap.mmap):
@@ -175,6 +178,19 @@ def copy(target: HostArray, source: HostArray) -> None:
     arrays = np.asarray(target), np.broadcast_to(source, target.shape)
     pieces = (np.array_split(x, parts, axis) for x in arrays)
     list(_copiers(os.getpid(), threads, is_in_file(target)).map(_copy_part, *pieces))
+
+
+def slabs_of(shape: Sequence[int], whole: Collection[int]) -> list[tuple[slice, ...]]:
+    """Indices that share a large tile out among threads, or none if it is small. They follow from
+    its shape alone, and cut none of the `whole` axes.
+    """
+    most = min(_MOST_SLABS, prod(shape) // _SLAB_ENTRIES)
+    counts = [min(most, n // _THINNEST_SLAB) * (at not in whole) for at, n in enumerate(shape)]
+    if (count := max(counts, default=0)) < 2:
+        return []
+    axis, everything = counts.index(count), (slice(None),) * len(shape)
+    edges = (shape[axis] * at // count for at in range(count + 1))
+    return [(*everything[:axis], slice(*span), *everything[axis + 1 :]) for span in pairwise(edges)]
 
 
 def in_threads(function: Callable[[Any], object], items: Iterable[Any]) -> None:

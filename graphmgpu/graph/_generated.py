@@ -30,7 +30,7 @@ def generated(
 ) -> Operand:
     """The `arrays` have one tile each. `diagonals` is as in `Formula`."""
     machine = context_of(current_client()).machine_for(dtype)
-    formula = Formula(function, dtype, machine.cuda, tile, diagonals)
+    formula = Formula(function, dtype, machine.cuda, tile, machine.budget, diagonals)
     tiles = (TaskRef((x.name, *[0] * x.ndim)) for x in arrays)
     source = Task(None, FunctionSource, literal(formula), *tiles)
     data = Generated(source, (*map(data_of, arrays),), (formula, (*arrays,)))

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Sequence
 from contextvars import copy_context
-from itertools import pairwise, product, starmap
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -22,8 +22,6 @@ from graphmgpu.runtime.tasks._views import LazyView
 
 #: A band is also cut to this width if an argument is transposed.
 _TRANSPOSED_WIDTH = 256
-#: A tile has at most so many slabs. Each has at least so many entries, and is at least so thick.
-_MOST_SLABS, _SLAB_ENTRIES, _THINNEST_SLAB = 64, 2**18, 32
 
 
 def elementwise(form: Form, expression: Expression, *arguments: LazyView | Scalar) -> Tile:
@@ -36,38 +34,39 @@ def elementwise(form: Form, expression: Expression, *arguments: LazyView | Scala
             with queue.computing() as compute:
                 compute.evaluate(expression, result, values, queue.empty)  # type: ignore[attr-defined]
             return result
-    start, result = time.monotonic(), np.empty(form.shape, form.dtype)
+    start, target = time.monotonic(), None if expression.reduced else _in_memory(form)
+    result = np.empty(form.shape, form.dtype) if target is None else target
     values = [joined(x) if isinstance(x, LazyView) else x for x in arguments]
     evaluate_on_host(expression, result, values)
     note_other_task(start)
-    return in_form(form, result)
+    return in_form(form, result) if target is None else form.out
+
+
+def _in_memory(form: Form) -> HostArray | None:
+    """The tile's place in the caller's array, if it has one that NumPy's functions can fill."""
+    place = form.out[...] if form.out else None
+    return place if type(place) is np.ndarray and not _host.is_in_file(place) else None
 
 
 def evaluate_on_host(expression: Expression, result: HostArray, values: Sequence[Any]) -> None:
-    """A large tile is cut into slabs for several threads. The cuts follow from its shape alone, and
-    cross no reduced axis.
-    """
+    """A large tile is cut into slabs for several threads."""
     last, reduced = expression.terms[-1], expression.reduced
     shape = result.shape if reduced is None else reduced
     folded = () if reduced is None else getattr(last.on_device, "axes", range(len(shape)))
-    most = min(_MOST_SLABS, prod(shape) // _SLAB_ENTRIES)
-    counts = [min(most, n // _THINNEST_SLAB) * (at not in folded) for at, n in enumerate(shape)]
     is_plain = not last.has_table and all(getattr(x, "ndim", 0) <= len(shape) for x in values)
-    if not is_plain or (count := max(counts, default=0)) < 2:
+    if not (is_plain and (slabs := _host.slabs_of(shape, folded))):
         _evaluate_slab(expression, result, values)
         return
-    axis, context = counts.index(count), copy_context()
+    context = copy_context()
     whole = result.reshape(-1, *(1 if at in folded else n for at, n in enumerate(shape)))
 
-    def evaluate(span: slice) -> None:
-        slab = tuple(span if at == axis else slice(None) for at in range(len(shape)))
-        extents = *shape[:axis], span.stop - span.start, *shape[axis + 1 :]
+    def evaluate(slab: tuple[slice, ...]) -> None:
+        extents = tuple(len(range(n)[span]) for n, span in zip(shape, slab, strict=True))
         own = expression._replace(reduced=reduced and extents)
         target = whole[:, *slab] if reduced else whole[0][slab]
         context.copy().run(_evaluate_slab, own, target, [_part(x, slab) for x in values])
 
-    edges = (shape[axis] * at // count for at in range(count + 1))
-    _host.in_threads(evaluate, starmap(slice, pairwise(edges)))
+    _host.in_threads(evaluate, slabs)
 
 
 def _evaluate_slab(expression: Expression, result: HostArray, values: Sequence[Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphmgpu.backends._base import Tile
+from graphmgpu.backends._base import Stream, Tile
 from graphmgpu.backends._batched import Batched, Outcome
 from graphmgpu.kernels._decompositions import require_finite
 from graphmgpu.kernels._structures import diagonal_numbers
@@ -39,6 +39,10 @@ class Tools(NamedTuple):
 def of_stack(batched: Batched, a: Tile) -> Outcome:
     tools = Tools(diagonal_numbers(a) == 0, lambda q, p: batched.getrs(*batched.getrf(q), p, "N"))
     return Outcome(exponential(a, tools))
+
+
+def of_one(_: Stream, a: Tile) -> Tile:
+    return exponential(a, Tools(diagonal_numbers(a) == 0, np.linalg.solve))
 
 
 def exponential(a: Any, tools: Tools) -> Any:

@@ -10,7 +10,8 @@ from graphmgpu.program._limits import require_size
 from graphmgpu.program._machine import Machine, running_bytes
 from graphmgpu.program.tiling._edges import Edges, counts, follow, regular
 
-_BATCHES_PER_TASK = 8
+#: If rows cross the bus, many batches hide that. If not, each only costs Python's time.
+_BATCHES_PER_TASK, _RESIDENT_BATCHES_PER_TASK = 8, 2
 #: Beyond this, larger batches only delay the first kernel and the last download.
 _GPU_BATCH_BYTES = 2**30
 _CPU_BATCH_BYTES = 2**26
@@ -33,18 +34,22 @@ def for_batches(
     held: bool,
     machine: Machine,
     chunks: Sequence[tuple[int, int]] = (),
+    resident: bool = False,
 ) -> Batching:
     """Sizes are per row. `held` says that a task holds its input rows from start to end, and
-    `chunks` gives the length and the owner of each piece in which they are stored.
+    `chunks` gives the length and the owner of each piece in which they are stored. They are
+    `resident` if they are on the GPUs, where the result then stays.
     """
+    batches = _RESIDENT_BATCHES_PER_TASK if resident else _BATCHES_PER_TASK
     # Two input buffers, the scratch, the task's result, and what the function returns.
-    per_row = max(1, 2 * in_bytes + scratch_bytes + (_BATCHES_PER_TASK + 1) * out_bytes)
+    per_row = max(1, 2 * in_bytes + scratch_bytes + (batches + 1) * out_bytes)
     # Half of the room is left for the function's own temporaries.
     room = running_bytes(machine.budget) // (2 * machine.lanes)
     room = min(room, machine.host_limit // (8 * machine.lanes))
-    batch = max(1, min(room, _GPU_BATCH_BYTES if machine.cuda else _CPU_BATCH_BYTES) // per_row)
+    most = room if resident else _GPU_BATCH_BYTES if machine.cuda else _CPU_BATCH_BYTES
+    batch = max(1, min(room, most) // per_row)
 
-    tile = batch * _BATCHES_PER_TASK
+    tile = batch * batches
     if held:
         tile = min(tile, max(batch, machine.panel_bytes(True) // max(1, in_bytes)))
     if machine.workers > 1:

@@ -15,7 +15,8 @@ from graphmgpu.runtime.tasks._staging import as_one_array
 from graphmgpu.runtime.tasks._views import BlockView, Box
 
 #: The function is given bands of at most this size, which bounds the arrays that it allocates.
-_BAND_BYTES = 2**27
+#: The second is for a GPU, which is done with a smaller one before Python has queued the next.
+_BAND_BYTES = 2**27, 2**29
 _BANDS_IN_BUDGET = 128
 _TEMPORARIES = 4  # bands for which room is made
 
@@ -25,6 +26,7 @@ class Formula(NamedTuple):
     dtype: DType
     on_device: bool
     tile: int | None
+    budget: int  # of the plan, for a process that has none of its own
     #: So many last arguments are not the function's, but vectors that are added to the diagonal.
     diagonals: int = 0
 
@@ -34,9 +36,12 @@ class FunctionSource:
         self._formula, self._arguments = formula, arguments
 
     def __getitem__(self, box: Box) -> Tile:
-        function, dtype, on_device, side, diagonals = self._formula
+        function, dtype, on_device, side, budget, diagonals = self._formula
         own, (rows, columns) = device(on_device), (np.r_[span] for span in box[:2])
-        most = min(_BAND_BYTES, (own.budget or 2**62) // _BANDS_IN_BUDGET) // dtype.itemsize
+        most = (
+            min(_BAND_BYTES[on_device], (own.budget or budget) // _BANDS_IN_BUDGET)
+            // dtype.itemsize
+        )
         width = max(1, min(len(columns), side or most))
         height = max(1, min(most // width, side or most))
         with own.queue() as queue:
