@@ -21,7 +21,8 @@ from graphmgpu.drivers import _eigh
 _KINDS = "eigh", "eigvalsh", "polar", "svd"
 _DTYPES = "float32", "float64", "complex64", "complex128"
 _SEED, _DRAWS, _ORDERS = 2027, 5, (500, 30_000)
-_BUDGET = 6 * 2**30
+#: With the usual half of 128 GiB, the splitting's seven matrices would spill to disk.
+_BUDGET, _HOST_SHARE = 6 * 2**30, "90%"
 #: CuPy's SVD is too slow to be timed above this order.
 _LARGEST_FOR_GESVD = 4096
 #: From this order on, CuPy takes seconds, and its first call is no slower than a later one.
@@ -112,7 +113,8 @@ def _theirs(job: Job, a: Any, repeats: int) -> float | None:
 
 def _row(job: Job, budget: int, repeats: int) -> str:
     """Resident jobs run with no cluster, as CuPy's do."""
-    with timing.cluster(job.workers, budget) if job.workers else nullcontext():
+    memory = {"device": budget, "host": _HOST_SHARE}
+    with timing.cluster(job.workers, memory=memory) if job.workers else nullcontext():
         a = gm.from_function(job.entries, (job.n, job.n), dtype=job.dtype)
         a = (
             gm.asarray(gm.to_numpy(a, gm.host_empty(a.shape, a.dtype)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from graphmgpu.backends._expression import FEWEST_ENTRIES, STATE_BYTES, Expression, Term
 from graphmgpu.kernels import _elementwise
 from graphmgpu.program._dtypes import Scalar
-from graphmgpu.program._machine import running_bytes
+from graphmgpu.program._machine import Machine, running_bytes, workspace_bytes
 from graphmgpu.program._matrix import Block, Index, TiledMatrix, spans_of
 from graphmgpu.program._operand import Chunks, Operand
 from graphmgpu.program._program import Program
@@ -18,7 +18,9 @@ from graphmgpu.program.tiling._edges import Edges, Tiling, counts, edges_of, reg
 _MOST_PARTS = 64  # that one task combines
 #: The most entries in a band, which should stay in the processor's cache. With fewer, many threads
 #: would mostly wait for Python's global lock.
-BAND_ENTRIES = 2**18
+BAND_ENTRIES = 2**20
+#: A tile of at least so many entries passes through a GPU in so many bands.
+STREAMED_FROM, _BANDS = 2**20, 8
 
 
 class Reduction(NamedTuple):
@@ -136,16 +138,28 @@ class _Tree:
 
 
 def _call(p: Program, tile: Block, expression: Expression, blocks: list[Any], owner: int) -> None:
-    """Tiles in host memory are left to the host's processor, as the bus would be slower."""
     machine, entries = p.options.machine, prod(expression.reduced or tile.shape)
     per_entry = sum(dtype.itemsize for dtype in expression.buffers()[1])
     room = running_bytes(machine.budget) // (4 * machine.lanes * max(1, per_entry))
     band = max(1, min(BAND_ENTRIES, room) if per_entry else BAND_ENTRIES)
     expression = expression._replace(band=entries if expression.terms[-1].has_table else band)
-    effort = None
+    arrays = (x for x in (tile, *blocks) if isinstance(x, Block))
+    touched, effort = sum(prod(x.shape) * x.matrix.itemsize for x in arrays), None
     if p.options.on_device:
-        arrays = (x for x in (tile, *blocks) if isinstance(x, Block))
-        touched = sum(prod(x.shape) * x.matrix.itemsize for x in arrays)
         partial = entries // FEWEST_ENTRIES * STATE_BYTES if expression.reduced else 0
         effort = Effort(touched=touched, scratch=partial)
+    elif all(x.may_stream for x in expression.terms) and _suits_streaming(machine, tile, touched):
+        height = -(-tile.shape[0] // _BANDS)
+        effort = Effort(touched=touched, scratch=2 * touched // _BANDS, tail=1 / _BANDS)
+        p.call(tile, _elementwise.streamed, expression, height, *blocks, owner=owner, effort=effort)
+        return
     p.call(tile, _elementwise.elementwise, expression, *blocks, owner=owner, effort=effort)
+
+
+def _suits_streaming(machine: Machine, tile: Block, touched: int) -> bool:
+    """Whether a tile is a large matrix, and a GPU has room for it and two bands of each operand."""
+    if not (machine.cuda and len(tile.shape) == 2 and tile.shape[0] >= _BANDS**2):
+        return False
+    size = prod(tile.shape) * tile.matrix.itemsize + 2 * touched // _BANDS
+    has_room = machine.lanes * size <= machine.budget - workspace_bytes(machine.budget)
+    return has_room and prod(tile.shape) >= STREAMED_FROM

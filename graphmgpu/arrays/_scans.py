@@ -22,6 +22,7 @@ from graphmgpu.arrays._tiles import (
 from graphmgpu.backends._base import Tile, is_cupy
 from graphmgpu.graph._array import Array
 from graphmgpu.runtime.dask._graphs import Task, TaskRef
+from graphmgpu.runtime.tasks._copies import host_tile
 
 
 def scanned(ufunc: np.ufunc, x: Array, axis: int, dtype: Any) -> Any:
@@ -46,7 +47,10 @@ def _continued(ufunc: np.ufunc, axis: int, tile: Tile, before: Tile | None = Non
             before[(*lines, slice(-1, None))], tile[(*lines, slice(1))]
         )
     if not is_cupy(tile):
-        return ufunc.accumulate(tile, axis=axis, dtype=tile.dtype)
+        # NumPy walks down each column, which the cache cannot hold if the pitch is a power of two.
+        *others, width = tile.shape
+        (own := host_tile((*others, width | 1), tile.dtype)[..., :width])[...] = tile
+        return ufunc.accumulate(own, axis=axis, dtype=tile.dtype, out=own)
     from graphmgpu.backends._cuda import _kernels
 
     return _kernels.scan(ufunc, tile.astype("f") if tile.dtype == np.float16 else tile, axis)

@@ -220,8 +220,9 @@ _VIEWS = {
         a, _one_or_all(shape), order, copy=copy
     ),
     "ravel": _views.ravel,
-    **_each(_views.rearranged, "swapaxes moveaxis rollaxis squeeze expand_dims matrix_transpose"),
-    **_each(_views.rearranged, "linalg.matrix_transpose flip fliplr flipud rot90"),
+    **_each(_views.rearranged, "swapaxes moveaxis rollaxis squeeze expand_dims"),
+    **_each(lambda _: _views.matrix_transpose, "matrix_transpose linalg.matrix_transpose"),
+    **_each(_views.rearranged, "flip fliplr flipud rot90"),
     **_each(_views.rearranged, "split array_split hsplit vsplit dsplit"),
     **_each(_views.for_each, "atleast_1d atleast_2d atleast_3d"),
     "unstack": _views.unstack,

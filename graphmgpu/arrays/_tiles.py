@@ -27,7 +27,7 @@ from graphmgpu.program.tiling._edges import even, sizes
 from graphmgpu.runtime.dask._arrays import new_array
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._graphs import Task, TaskRef, new_graph
-from graphmgpu.runtime.tasks._copies import from_host, to_host
+from graphmgpu.runtime.tasks._copies import from_host, host_tile, to_host
 
 Function = Callable[..., Any]
 Chunking = tuple[tuple[int, ...], ...]
@@ -201,7 +201,7 @@ def applied(
         with np.errstate(all="ignore"):
             result = function(*inputs).astype(dtype, copy=False).reshape(shape)
     else:
-        result = np.empty(shape, dtype)
+        result = host_tile(shape, dtype)
         whole = result if result.ndim == inputs[0].ndim else np.expand_dims(result, lanes)
 
         @np.errstate(all="ignore")

@@ -83,6 +83,12 @@ def transpose(a: Any, axes: Any = None) -> Array:
     return _invertible(x, partial(transposed, axes=order), partial(transposed, axes=back), strides)
 
 
+def matrix_transpose(x: Any, /) -> Array:
+    if (count := (x := lazy(x)).ndim) < 2:
+        raise ValueError(f"Input array must be at least 2-dimensional, but it is {count}")
+    return transpose(x, (*range(count - 2), count - 1, count - 2))
+
+
 def rearranged(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function of NumPy's that only slices its first argument, reorders its axes and adds
     some. NumPy's own is called on a stand-in for each axis, whose entries move along that axis

@@ -128,8 +128,6 @@ class CpuStream:
         np.copyto(a, 0 if mirroring == "zero" else image, where=below)
         if mirroring == "hermitian":
             np.fill_diagonal(a, a.diagonal().real.copy())
-        elif mirroring == "moved":
-            np.copyto(a, 0, where=below.T)
 
     def row_order(self, order: Tile, pivots: Tile) -> None:
         places = np.arange(len(order))

@@ -45,6 +45,8 @@ class Term(NamedTuple):
     errors: tuple[tuple[str, Any], ...] = (("all", "ignore"),)  # for `numpy.errstate`
     #: It prepares a table each time that it is called, so it takes whole tiles and is not fused.
     has_table: bool = False
+    #: It need not warn as NumPy does, so a GPU may compute it for tiles in host memory too.
+    may_stream: bool = False
 
 
 class Expression(NamedTuple):

@@ -26,7 +26,8 @@ from graphmgpu.runtime.dask._progress import stage
 #: cuSOLVER's syevd takes a workspace of about four matrices. A fifth serves a second try.
 _WORKSPACE = 4.1
 #: From this order on, a GPU takes less time with our two-stage solver than with cuSOLVER's.
-TWO_STAGES_FROM = 7000
+TWO_STAGES_FROM = 5000
+_SHARE_FOR_VALUES = 0.85  # of that order, if no vectors are wanted
 
 
 def eigh(a: Matrix, b: Matrix | None = None, *, problem: Problem, wanted: Subset) -> list[Matrix]:
@@ -56,8 +57,9 @@ def fits_one_device(n: int) -> bool:
     return n <= 1 or _takes_two_stages(n) or has_room((n, n))
 
 
-def _takes_two_stages(n: int) -> bool:
-    return options().machine.cuda and n >= TWO_STAGES_FROM and _has_room_for_two_stages(n, n)
+def _takes_two_stages(n: int, vectors: bool = True) -> bool:
+    least = TWO_STAGES_FROM * (1 if vectors else _SHARE_FOR_VALUES)
+    return options().machine.cuda and n >= least and _has_room_for_two_stages(n, n)
 
 
 def _has_room_for_two_stages(n: int, columns: int) -> bool:
@@ -103,7 +105,7 @@ def _on_one_device(
     a: Matrix, problem: Problem, chosen: range, owner: int | None = None
 ) -> list[Matrix]:
     n, dtype = a.shape[0], options().dtype
-    if _takes_two_stages(n):
+    if _takes_two_stages(n, problem.vectors):
         return _in_two_stages(a, problem, chosen, owner)
     # The reduction to tridiagonal form reads the rest of the matrix for each column.
     flops = flops_of(n, problem.vectors) * (4 if dtype.kind == "c" else 1)

@@ -71,7 +71,7 @@ class Matrix(Operand):
             )
         if None in (chunks := lead.chunks):
             chunks = tuple(map(sizes, for_distribution(options(), lead).edges))
-        terms = (Term(ufunc, Code(ufunc.__name__, (dtype, dtype)), dtype, (0, 1)),)
+        terms = (Term(ufunc, Code(ufunc.__name__, (dtype, dtype)), dtype, (0, 1), may_stream=True),)
         return run(ufunc.__name__, options(), elementwise, self, other, terms=terms, chunks=chunks)  # type: ignore[arg-type]
 
     __add__, __sub__ = partialmethod(_entrywise, np.add), partialmethod(_entrywise, np.subtract)

@@ -22,6 +22,7 @@ from graphmgpu.runtime.host._encoded import ParquetColumns
 from graphmgpu.runtime.host._files import ArrayFile, Stored, read_block
 from graphmgpu.runtime.host._sources import HostSource
 from graphmgpu.runtime.host._watched import watched_file
+from graphmgpu.runtime.tasks._copies import host_copy
 
 _LARGEST_CHUNK = 2**27  # bytes
 #: The size limit of an array in a file. A zarr array can claim any shape without storing chunks.
@@ -44,7 +45,8 @@ def lazy(array: Stored | HostSource | HostArray) -> Array:
         array = array.astype(dtype, copy=False)
         tasks = {key: array[(*box, ...)] for key, box in boxes.items()}
         if array.ndim:  # other results read it too, and the user's function may write to a chunk
-            tasks = {key: Task(key, np.copy, chunk) for key, chunk in tasks.items()}
+            copy = host_copy if array.flags.c_contiguous else np.copy
+            tasks = {key: Task(key, copy, chunk) for key, chunk in tasks.items()}
     elif isinstance(array, HostSource):  # the scheduler holds a lease only for placed tasks
         places = (
             Placed(read_block, at % machine.workers, None, (array,), local=True) for at in count()

@@ -9,7 +9,7 @@ from graphmgpu.backends._base import Tile, is_cupy
 from graphmgpu.program._steps import Form
 from graphmgpu.runtime.device._process import device
 from graphmgpu.runtime.device._recording import running_key, running_worker
-from graphmgpu.runtime.tasks._copies import store_tile, to_host
+from graphmgpu.runtime.tasks._copies import host_copy, store_tile, to_host
 from graphmgpu.runtime.tasks._output import Output
 from graphmgpu.runtime.tasks._staging import as_one_array
 from graphmgpu.runtime.tasks._vectors import in_form, joined
@@ -57,7 +57,7 @@ def altered(
     if chunk is not None and (chunk.dtype, is_cupy(chunk)) == (form.dtype, form.on_device):
         return chunk if chunk.shape == form.shape else chunk.reshape(form.shape)
     if not form.on_device:
-        result = np.array(joined(block), form.dtype, order="C")
+        result = host_copy(joined(block), form.dtype)
         if alter:
             alter(result, *map(joined, others))
         return in_form(form, result)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from contextvars import copy_context
 from itertools import product
 from math import prod
@@ -16,9 +17,11 @@ from graphmgpu.program._dtypes import Scalar
 from graphmgpu.program._steps import Form, Shape
 from graphmgpu.runtime.device._process import device
 from graphmgpu.runtime.device._recording import note_other_task
-from graphmgpu.runtime.tasks._staging import as_one_array
+from graphmgpu.runtime.tasks._copies import host_tile
+from graphmgpu.runtime.tasks._output import Output
+from graphmgpu.runtime.tasks._staging import Stager, as_one_array
 from graphmgpu.runtime.tasks._vectors import in_form, joined
-from graphmgpu.runtime.tasks._views import LazyView
+from graphmgpu.runtime.tasks._views import BlockView, LazyView
 
 #: A band is also cut to this width if an argument is transposed.
 _TRANSPOSED_WIDTH = 256
@@ -35,11 +38,35 @@ def elementwise(form: Form, expression: Expression, *arguments: LazyView | Scala
                 compute.evaluate(expression, result, values, queue.empty)  # type: ignore[attr-defined]
             return result
     start, target = time.monotonic(), None if expression.reduced else _in_memory(form)
-    result = np.empty(form.shape, form.dtype) if target is None else target
+    result = host_tile(form.shape, form.dtype) if target is None else target
     values = [joined(x) if isinstance(x, LazyView) else x for x in arguments]
     evaluate_on_host(expression, result, values)
     note_other_task(start)
     return in_form(form, result) if target is None else form.out
+
+
+def streamed(
+    form: Form, expression: Expression, height: int, *arguments: LazyView | Scalar
+) -> Tile:
+    """A matrix in host memory, from operands that pass through the GPU in bands of rows."""
+    values: list[Any] = [x.open() if isinstance(x, LazyView) else x for x in arguments]
+    with device(needs_cuda=True).queue() as queue:
+        output = Output(queue, result := queue.empty(form.shape, form.dtype), form)
+        stagers = {
+            at: Stager(queue, min(height, x.shape[0]) * x.shape[1], x.dtype)
+            for at, x in enumerate(values)
+            if isinstance(x, BlockView)
+        }
+        for top in range(0, len(result), height):
+            rows, own = slice(top, top + height), [*values]
+            with ExitStack() as stack:
+                for at, stager in stagers.items():
+                    band = own[at].cut(0, rows) if own[at].shape[0] > 1 else own[at]
+                    own[at] = stack.enter_context(stager.load(band))
+                with queue.computing() as compute:
+                    compute.evaluate(expression, result[rows], own, queue.empty)  # type: ignore[attr-defined]
+            output.send_above(top + height)
+        return output.close()
 
 
 def _in_memory(form: Form) -> HostArray | None:
@@ -73,11 +100,11 @@ def _evaluate_slab(expression: Expression, result: HostArray, values: Sequence[A
     terms, entries, reduced, finish = expression
     shape = result.shape if reduced is None else reduced
     tiles = {
-        k: result if reduced is None else np.empty(shape, terms[k].dtype) for k in expression.kept
+        k: result if reduced is None else host_tile(shape, terms[k].dtype) for k in expression.kept
     }
     if tiles:
         numbers, dtypes = expression.buffers()
-        memory = [np.empty(min(entries, prod(shape)), dtype) for dtype in dtypes]
+        memory = [host_tile((min(entries, prod(shape)),), dtype) for dtype in dtypes]
         buffers = {k: memory[number] for k, number in numbers.items()}
         arrays = (x for x in values if getattr(x, "shape", ()) and x.shape[-1] > 1)
         transposes = any(x.strides[-1] > x.itemsize for x in arrays)

@@ -13,8 +13,8 @@ from graphmgpu.program._matrix import Block
 from graphmgpu.program._operand import Operand
 
 Shape = tuple[int, ...]
-#: How `Mirror` fills the other triangle. "moved" is "symmetric", and then zeros the source.
-Mirroring = Literal["zero", "symmetric", "hermitian", "moved"]
+#: How `Mirror` fills the other triangle.
+Mirroring = Literal["zero", "symmetric", "hermitian"]
 
 
 class Value(NamedTuple):

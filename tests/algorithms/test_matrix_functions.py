@@ -54,6 +54,17 @@ def test_the_exponential_on_the_devices(where, shape, tile):
     assert_matches(gm.expm(held(a, 8), tile=tile), scipy.linalg.expm(a), where.cuda, 1e-13)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_an_exponential_that_is_too_large_for_batched_routines(where, dtype, monkeypatch):
+    monkeypatch.setattr("graphmgpu.program.tiling._stacks._LARGEST_ORDER", 4)
+    a = np.triu(random((30, 30), dtype)) * 3
+    tolerance = 100 * np.finfo(dtype).eps
+    assert_matches(gm.expm(a), scipy.linalg.expm(a), tolerance=tolerance)
+    a[3, 20] = np.inf
+    with pytest.raises(gm.LinAlgError, match="infinity"):
+        gm.expm(a)
+
+
 @pytest.mark.parametrize("shape", [(0, 0), (0, 3, 3), (2, 0, 0), (1, 1)])
 def test_the_exponential_of_hardly_any_entries(shape):
     assert_matches(gm.expm(np.ones(shape)), np.exp(np.ones(shape)))

@@ -11,6 +11,7 @@ from distributed import Client, get_task_stream, wait
 from helpers import eventually, positive, random
 
 import graphmgpu as gm
+from graphmgpu.runtime.device._process import device
 
 CALLS = {
     "matvec": (lambda a, c, b: gm.matmul(a, b), np.matmul),
@@ -133,3 +134,16 @@ def test_waiting_for_several_or_for_views_wakes_no_thread_either(where, job):
     assert threads == {None}
     for ours, theirs in zip(results, job(a), strict=True):
         np.testing.assert_allclose(abs(gm.to_numpy(ours)), abs(theirs), atol=1e-9)
+
+
+def test_a_job_in_tiles_that_stays_on_a_gpu_wakes_no_thread(where, monkeypatch):
+    if where.client or not where.cuda:
+        pytest.skip("is about a GPU with no cluster")
+    threads, a = set(), positive(50)
+    x = gm.wait(gm.to_device(a, tile=20))
+    monkeypatch.setattr(device()._retirement, "submit", lambda *_: threads.add("retiring"))
+    with Callback(posttask=lambda *arguments: threads.add(arguments[-1])):
+        result = gm.wait(np.cumsum(gm.inv(x @ x, tile=20), 0))
+    monkeypatch.undo()
+    assert threads == {None}
+    np.testing.assert_allclose(gm.to_numpy(result), np.linalg.inv(a @ a).cumsum(0), atol=1e-12)

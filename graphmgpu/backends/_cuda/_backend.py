@@ -175,7 +175,8 @@ class CudaStream:
             else:  # the fast triangle is the other one
                 _kernels.mirror(a, "symmetric")
                 status = self._solver.potrf(a, empty)
-                _kernels.mirror(a.T, "moved")
+                _kernels.mirror(a.T, "symmetric")
+                _kernels.mirror(a, "zero")
         return status
 
     def getrf(self, a: Tile, empty: Allocator) -> Tile:

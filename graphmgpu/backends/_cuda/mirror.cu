@@ -3,7 +3,7 @@
 #include <cupy/complex.cuh>
 
 constexpr int SIDE = 32, ROWS = 8;  // of a block's tile, and of its threads
-enum Mode { ZERO, SYMMETRIC, HERMITIAN, MOVED };
+enum Mode { ZERO, SYMMETRIC, HERMITIAN };
 
 template <typename R> __device__ R conjugated(R value) { return value; }
 template <typename R> __device__ complex<R> conjugated(complex<R> value) { return conj(value); }
@@ -24,11 +24,7 @@ __global__ void mirror(T* a, long long row, long long column, int n, int mode) {
     if (top + i > left + j || left + j >= n) continue;
     T& entry = a[(top + i) * row + (left + j) * column];
     tile[i][j] = mode == HERMITIAN ? conjugated(entry) : entry;
-    if (top + i == left + j) {
-      if (mode == HERMITIAN) entry = real_part(entry);
-    } else if (mode == MOVED) {
-      entry = T(0);
-    }
+    if (top + i == left + j && mode == HERMITIAN) entry = real_part(entry);
   }
   __syncthreads();
   for (int slow = threadIdx.y; slow < SIDE; slow += ROWS) {

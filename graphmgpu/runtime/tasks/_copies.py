@@ -5,12 +5,24 @@ from typing import Any
 import numpy as np
 
 from graphmgpu.backends import _host
-from graphmgpu.backends._base import Tile, is_cupy
-from graphmgpu.runtime.device._process import device
+from graphmgpu.backends._base import HostArray, Tile, is_cupy
+from graphmgpu.program._dtypes import DType
+from graphmgpu.runtime.device._process import computes_on_gpu, device
 from graphmgpu.runtime.host._shared import SHARE_FROM_BYTES, try_sharing
 from graphmgpu.runtime.host._targets import Target
 from graphmgpu.runtime.tasks._declared import Declared
 from graphmgpu.runtime.tasks._views import Box
+
+
+def host_tile(shape: tuple[int, ...], dtype: DType) -> HostArray:
+    """For the host's own work. Beside a GPU its pages are reused, and the GPU can read them."""
+    is_pooled = computes_on_gpu() and not dtype.hasobject
+    return _host.pinnable_empty(shape, dtype) if is_pooled else np.empty(shape, dtype)
+
+
+def host_copy(array: HostArray, dtype: DType | None = None) -> HostArray:
+    _host.copy(tile := host_tile(array.shape, dtype or array.dtype), array)
+    return tile
 
 
 def to_host(tile: Tile) -> Tile:

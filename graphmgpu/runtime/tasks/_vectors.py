@@ -11,7 +11,7 @@ from graphmgpu.program._steps import Form
 from graphmgpu.runtime.dask._warnings import UNKNOWN_PROCESS
 from graphmgpu.runtime.device._process import device
 from graphmgpu.runtime.device._queue import Queue
-from graphmgpu.runtime.tasks._copies import store_tile
+from graphmgpu.runtime.tasks._copies import host_tile, store_tile
 from graphmgpu.runtime.tasks._verdicts import warn_of_range
 from graphmgpu.runtime.tasks._views import LazyView
 
@@ -56,7 +56,7 @@ def joined(block: LazyView) -> HostArray:
     view = block.open()
     if isinstance(piece := view.single(), np.ndarray) and not _host.is_in_file(piece):
         return piece
-    whole = np.empty(view.shape, view.dtype)
+    whole = host_tile(view.shape, view.dtype)
     for box, piece in view.boxes():
         store_tile(piece, whole, box)
     return np.conjugate(whole, out=whole) if view.conjugated else whole

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphmgpu.backends import _host
 from graphmgpu.backends._base import Exported, Tile, is_cupy
 from graphmgpu.program._dtypes import DType
 from graphmgpu.runtime.device._process import device
 from graphmgpu.runtime.device._recording import peer_copy
 from graphmgpu.runtime.host._memfd import InMemory
 from graphmgpu.runtime.host._shared import try_sharing
-from graphmgpu.runtime.tasks._copies import store_tile
+from graphmgpu.runtime.tasks._copies import host_copy, store_tile
 from graphmgpu.runtime.transfer._routes import DASK, IPC
 
 #: A smaller tile goes in the message itself.
@@ -68,6 +67,5 @@ def unpack(sent: object, closers: list[Callable[[], None]]) -> Tile:
         elif sent.on_device:
             tile = device(needs_cuda=True).copy_engine.receive(sent.place[...])
         else:
-            tile = np.empty(sent.shape, sent.dtype)
-            _host.copy(tile, sent.place[...])
+            tile = host_copy(sent.place[...])
     return tile.T if sent.transposed else tile
