@@ -16,11 +16,12 @@ from graphmgpu.program._steps import Effort, Shape
 from graphmgpu.program.tiling._edges import Edges, Tiling, counts, edges_of, regular, widest
 
 _MOST_PARTS = 64  # that one task combines
-#: The most entries in a band, which should stay in the processor's cache. With fewer, many threads
-#: would mostly wait for Python's global lock.
-BAND_ENTRIES = 2**20
+#: The entries in a band, which should stay in the processor's cache. The many threads of a large
+#: tile would mostly wait for Python's global lock, so they get up to so many times as much.
+BAND_ENTRIES, _MOST_GROWTH = 2**16, 16
+_FEWEST_BANDS = 32  # of a tile whose bands have grown
 #: A tile of at least so many entries passes through a GPU in so many bands.
-STREAMED_FROM, _BANDS = 2**20, 8
+STREAMED_FROM, _STREAMED_BANDS = 2**20, 8
 
 
 class Reduction(NamedTuple):
@@ -141,7 +142,8 @@ def _call(p: Program, tile: Block, expression: Expression, blocks: list[Any], ow
     machine, entries = p.options.machine, prod(expression.reduced or tile.shape)
     per_entry = sum(dtype.itemsize for dtype in expression.buffers()[1])
     room = running_bytes(machine.budget) // (4 * machine.lanes * max(1, per_entry))
-    band = max(1, min(BAND_ENTRIES, room) if per_entry else BAND_ENTRIES)
+    usual = min(max(BAND_ENTRIES, entries // _FEWEST_BANDS), _MOST_GROWTH * BAND_ENTRIES)
+    band = max(1, min(usual, room) if per_entry else usual)
     expression = expression._replace(band=entries if expression.terms[-1].has_table else band)
     arrays = (x for x in (tile, *blocks) if isinstance(x, Block))
     touched, effort = sum(prod(x.shape) * x.matrix.itemsize for x in arrays), None
@@ -149,8 +151,10 @@ def _call(p: Program, tile: Block, expression: Expression, blocks: list[Any], ow
         partial = entries // FEWEST_ENTRIES * STATE_BYTES if expression.reduced else 0
         effort = Effort(touched=touched, scratch=partial)
     elif all(x.may_stream for x in expression.terms) and _suits_streaming(machine, tile, touched):
-        height = -(-tile.shape[0] // _BANDS)
-        effort = Effort(touched=touched, scratch=2 * touched // _BANDS, tail=1 / _BANDS)
+        height = -(-tile.shape[0] // _STREAMED_BANDS)
+        effort = Effort(
+            touched=touched, scratch=2 * touched // _STREAMED_BANDS, tail=1 / _STREAMED_BANDS
+        )
         p.call(tile, _elementwise.streamed, expression, height, *blocks, owner=owner, effort=effort)
         return
     p.call(tile, _elementwise.elementwise, expression, *blocks, owner=owner, effort=effort)
@@ -158,8 +162,8 @@ def _call(p: Program, tile: Block, expression: Expression, blocks: list[Any], ow
 
 def _suits_streaming(machine: Machine, tile: Block, touched: int) -> bool:
     """Whether a tile is a large matrix, and a GPU has room for it and two bands of each operand."""
-    if not (machine.cuda and len(tile.shape) == 2 and tile.shape[0] >= _BANDS**2):
+    if not (machine.cuda and len(tile.shape) == 2 and tile.shape[0] >= _STREAMED_BANDS**2):
         return False
-    size = prod(tile.shape) * tile.matrix.itemsize + 2 * touched // _BANDS
+    size = prod(tile.shape) * tile.matrix.itemsize + 2 * touched // _STREAMED_BANDS
     has_room = machine.lanes * size <= machine.budget - workspace_bytes(machine.budget)
     return has_room and prod(tile.shape) >= STREAMED_FROM
