@@ -1,6 +1,7 @@
 """Computing and persisting the results of operations."""
 
 import traceback
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -9,6 +10,7 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
+from dask.utils import key_split
 from distributed import Client, Future, as_completed, futures_of, wait
 
 from graphmgpu.graph._collect import collect, computing
@@ -22,16 +24,16 @@ from graphmgpu.plan._plan import Plan
 from graphmgpu.runtime.dask._arrays import meta_of, new_array
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._failure import await_all, releasing_at_once
-from graphmgpu.runtime.dask._graphs import Graph, all_tasks, futures_in
+from graphmgpu.runtime.dask._graphs import Graph, Task, TaskRef, all_tasks, futures_in
 from graphmgpu.runtime.dask._losses import require_open
 from graphmgpu.runtime.dask._pauses import unbatched
-from graphmgpu.runtime.dask._placement import needed_for
+from graphmgpu.runtime.dask._placement import as_one_task, needed_for
 from graphmgpu.runtime.dask._worker import drain
 from graphmgpu.runtime.device._device import retiring_in_this_thread
 from graphmgpu.runtime.device._recording import running_worker
 from graphmgpu.runtime.host._shared import SHARE_FROM_BYTES
 from graphmgpu.runtime.host._watched import await_records, unguarded
-from graphmgpu.runtime.tasks._copies import to_host
+from graphmgpu.runtime.tasks._copies import constant, to_host
 
 
 def _direct_executor(plan: Plan, client: Client | None) -> Callable[..., Any] | None:
@@ -140,11 +142,28 @@ def _persisted_by(get: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
     for x in arrays:
         tasks |= all_tasks(x.dask)
     made = get(needed_for(tasks, *chain(*keys)), keys)
-    held = []
-    for x, own, tiles in zip(arrays, keys, made, strict=True):
-        graph = Graph({x.name: dict(zip(own, tiles, strict=True))}, {x.name: set()})
-        held.append(x._of(new_array(graph, x.name, x.chunks, meta_of(x))))
-    return held
+    return [_holding(x, x.name, tiles) for x, tiles in zip(arrays, made, strict=True)]
+
+
+def _holding(like: Any, name: str, tiles: Sequence[Any]) -> Any:
+    layer = dict(zip(tile_keys(name, like.chunks), tiles, strict=True))
+    return like._of(
+        new_array(Graph({name: layer}, {name: set()}), name, like.chunks, meta_of(like))
+    )
+
+
+def _fused_by(get: Callable[..., Any], x: Any) -> Any:
+    """A small array from one task of a cluster, where several would each cost a trip. It gets a new
+    name, as one key must not stand for two different tasks.
+    """
+    (last,), tasks = tile_keys(x.name, x.chunks), all_tasks(x.dask)
+    needed = [each for each in needed_for(tasks, last).values() if not isinstance(each, Future)]
+    # The scheduler has to see the operands that travel in the graph, to bound a result's history.
+    if len(needed) < 2 or not all(getattr(each, "dependencies", None) for each in needed):
+        return _persisted_by(get, [x])[0]
+    (key,) = tile_keys(name := f"{key_split(x.name)}-{uuid.uuid4().hex}", x.chunks)
+    fused = as_one_task(tasks | {key: Task(key, constant, TaskRef(last))}, key)
+    return _holding(x, name, get(fused, [key]))
 
 
 def finished(
@@ -169,7 +188,12 @@ def finished(
         get = executor(None, brief=True) if in_this_thread and not client else None
         if plans and all(isinstance(x, Result) for x in arrays):
             get = get or _direct_executor(Plan.joining(plans), client)
-        held = _persisted_by(get, arrays) if get else [*dask.persist(*arrays, **with_executor({}))]
+        if not get:
+            held = [*dask.persist(*arrays, **with_executor({}))]
+        elif client and len(arrays) == 1 and arrays[0].npartitions == 1:
+            held = [_fused_by(get, *arrays)]
+        else:
+            held = _persisted_by(get, arrays)
         if client:
             futures += (future for x in held for future in futures_in(x.dask))
             for future in as_completed(futures_of(held)):

@@ -37,6 +37,19 @@ def test_one_task(where, client, name, n, width):
 
 
 @pytest.mark.only_on_workers(1)
+def test_waiting_takes_one_task_whose_result_mixes_with_the_lazy_one(client):
+    a, b = positive(100), random((100, 2))
+    x = gm.solve(*gm.wait(gm.to_device(a), gm.to_device(b)))
+    time.sleep(0.2)
+    with get_task_stream(client) as stream:
+        held = gm.wait(x)
+    assert len(stream.data) == 1
+    both = dask.compute(held.rechunk(50) + x, x.persist())
+    np.testing.assert_allclose(a @ gm.to_numpy(both[0]), 2 * b, atol=1e-12)
+    np.testing.assert_array_equal(gm.to_numpy(held), gm.to_numpy(both[1]))
+
+
+@pytest.mark.only_on_workers(1)
 @pytest.mark.parametrize("finish", [gm.to_numpy, lambda x: wait(x.persist())])
 def test_a_call_ends_the_clients_pause_and_restores_its_batches(client, finish):
     x, stream = gm.matmul(positive(100), random(100)), client.scheduler_comm
