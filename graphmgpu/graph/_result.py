@@ -22,6 +22,7 @@ from graphmgpu.graph._repeats import counting_repeats
 from graphmgpu.plan._fusion import is_small
 from graphmgpu.plan._plan import Plan
 from graphmgpu.runtime.dask._arrays import meta_of, new_array
+from graphmgpu.runtime.dask._checkpoints import embedded_bytes
 from graphmgpu.runtime.dask._context import context_of, current_client
 from graphmgpu.runtime.dask._failure import await_all, releasing_at_once
 from graphmgpu.runtime.dask._graphs import Graph, Task, TaskRef, all_tasks, futures_in
@@ -159,7 +160,7 @@ def _fused_by(get: Callable[..., Any], x: Any) -> Any:
     (last,), tasks = tile_keys(x.name, x.chunks), all_tasks(x.dask)
     needed = [each for each in needed_for(tasks, last).values() if not isinstance(each, Future)]
     # The scheduler has to see the operands that travel in the graph, to bound a result's history.
-    if len(needed) < 2 or not all(getattr(each, "dependencies", None) for each in needed):
+    if len(needed) < 2 or any(map(embedded_bytes, needed)):
         return _persisted_by(get, [x])[0]
     (key,) = tile_keys(name := f"{key_split(x.name)}-{uuid.uuid4().hex}", x.chunks)
     fused = as_one_task(tasks | {key: Task(key, constant, TaskRef(last))}, key)

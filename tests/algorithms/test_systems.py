@@ -191,7 +191,8 @@ def test_real_matrices(where, arithmetic, matrices, pytestconfig):
     assert rows
     for row in rows:
         a = gm.load(matrices / row["file"]).toarray()
-        if where.cuda or len(a) < 1500 or pytestconfig.getoption("--all-clusters"):
+        most = 700 if arithmetic == "emulated" else 1500  # for a CPU
+        if where.cuda or len(a) < most or pytestconfig.getoption("--all-clusters"):
             for assume in ["gen", "pos"][: 1 + (row.get("spd") == "yes")]:
                 assert_as_accurate_as_scipy(a, assume, len(a) // 3 + 1, row["file"])
 

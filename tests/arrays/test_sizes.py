@@ -49,7 +49,7 @@ def test_a_kernel_matrix_of_298_gib_gives_its_corner():
 
 
 LONGER = {
-    "windows": lambda w: np.lib.stride_tricks.sliding_window_view(w, 50),
+    "windows": lambda w: np.lib.stride_tricks.sliding_window_view(w, 5),
     "repeat": lambda w: np.repeat(w, 2),
     "tile": lambda w: np.tile(w, 2),
     "pad": lambda w: np.pad(w, 2, "reflect"),

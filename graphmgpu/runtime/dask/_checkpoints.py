@@ -50,9 +50,15 @@ class _Step:
         for source in place.sources if (place := place_of(task)) else ():
             if isinstance(source, SentSource) and isinstance(source.data, Holder):
                 self.shared[source.mapped] = prod(source.shape) * source.dtype.itemsize
-        if task is not None and not task.dependencies:
-            values = [task.value] if isinstance(task, DataNode) else getattr(task, "args", ())
-            self.embedded += sum(x.nbytes for x in values if hasattr(type(x), "strides"))
+        self.embedded += embedded_bytes(task)
+
+
+def embedded_bytes(task: Any) -> int:
+    """Of the operands that an entry of a graph brings with it."""
+    if task is None or getattr(task, "dependencies", None):
+        return 0
+    values = [task.value] if isinstance(task, DataNode) else getattr(task, "args", [task])
+    return sum(x.nbytes for x in values if hasattr(type(x), "strides"))
 
 
 class Checkpoints(SchedulerPlugin):
