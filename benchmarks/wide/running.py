@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from importlib import import_module
 from itertools import cycle, islice
 from random import Random, SystemRandom
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ _MOST_BYTES = {"NumPy": 2**31, "files": 2**28, "command": 2**30}
 #: Ratios count from these seconds of the peer on. Below them, differences do.
 _COUNTED_FROM = {"device": 0.005, "NumPy": 0.05}
 _SHOWN = 10
+_HEADER = "| job | operands | graphmgpu | the faster peer | speed against it |\n" + "|---" * 5 + "|"
 
 
 class Row(NamedTuple):
@@ -41,7 +42,7 @@ class Row(NamedTuple):
     def __str__(self) -> str:
         where = self.place + ", on a cluster" * self.clustered
         ours, theirs, peer = self.times
-        times = f"{1000 * ours:.1f} ms | {1000 * theirs:.1f} ms, {peer}"
+        times = f"{1000 * ours:.2f} ms | {1000 * theirs:.2f} ms, {peer}"
         return f"| {self.label} | {where} | {times} | {self.ratio:.2f} |"
 
 
@@ -104,12 +105,15 @@ def _summary(rows: Sequence[Row]) -> Iterator[str]:
             )
     times = (row.times for row in alone.values())
     if extra := [x.ours - x.theirs for x in times if x.theirs < _COUNTED_FROM["device"]]:
-        yield f"- {len(extra)} shorter jobs take up to {1000 * max(extra):.1f} ms over the peer."
+        yield f"- A shorter job takes longer than the peer by {_spread(extra)}."
     again = [row for row in rows if row.place == "device" and row.clustered and row.number in alone]
-    if added := [(row.times.ours - alone[row.number].times.ours, row.number) for row in again]:
-        seconds, number = max(added)
-        share = seconds / alone[number].times.ours
-        yield f"- A cluster adds up to {1000 * seconds:.1f} ms, which is {share:.0%} of that job."
+    if added := [row.times.ours - alone[row.number].times.ours for row in again]:
+        yield f"- A cluster adds {_spread(added)}."
+
+
+def _spread(seconds: Sequence[float]) -> str:
+    middle, most = 1000 * median(seconds), 1000 * max(seconds)
+    return f"{middle:.1f} ms in the median of {len(seconds)}, and {most:.1f} ms at most"
 
 
 def report(
@@ -137,10 +141,9 @@ def report(
     yield from _summary(run.rows)
     # A short job loses by a few milliseconds, which its ratio would overstate.
     rows = sorted(run.rows, key=lambda x: (x.times.theirs < _COUNTED_FROM["device"], x.ratio))
-    yield "\n| job | operands | graphmgpu | the faster peer | speed against it |"
-    yield "|---" * 5 + "|"
-    yield from map(str, rows[:_SHOWN])
-    yield DETAILS
-    yield from map(str, rows[_SHOWN:])
+    yield "\nThe worst ratios come first, and short jobs last.\n"
+    yield from (_HEADER, *map(str, rows[:_SHOWN]))
+    if rows[_SHOWN:]:
+        yield from (DETAILS, _HEADER, *map(str, rows[_SHOWN:]))
     if run.failures:
         raise SystemExit(f"these jobs have failed: {'; '.join(run.failures)}")

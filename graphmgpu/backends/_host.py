@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cache, cached_property, partial
 from itertools import pairwise
 from math import prod
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -177,7 +178,7 @@ def copy(target: HostArray, source: HostArray) -> None:
     )
     arrays = np.asarray(target), np.broadcast_to(source, target.shape)
     pieces = (np.array_split(x, parts, axis) for x in arrays)
-    list(_copiers(os.getpid(), threads, is_in_file(target)).map(_copy_part, *pieces))
+    _share_out(_copiers(os.getpid(), threads, is_in_file(target)), _copy_part, *pieces)
 
 
 def slabs_of(shape: Sequence[int], whole: Collection[int]) -> list[tuple[slice, ...]]:
@@ -195,7 +196,29 @@ def slabs_of(shape: Sequence[int], whole: Collection[int]) -> list[tuple[slice, 
 
 def in_threads(function: Callable[[Any], object], items: Iterable[Any]) -> None:
     """For NumPy's work on the parts of an array. The function must not call `copy`."""
-    list(_copiers(os.getpid(), FILL_THREADS, False).map(function, items))
+    _share_out(_copiers(os.getpid(), FILL_THREADS, False), function, items)
+
+
+def _share_out(
+    pool: ThreadPoolExecutor, function: Callable[..., object], *items: Iterable[Any]
+) -> None:
+    """After an error or an interrupt too, no thread writes once this has returned."""
+    has_failed, begun = False, list[Lock]()
+
+    def call(*arguments: Any) -> None:
+        with (own := Lock()):
+            begun.append(own)
+            if not has_failed:
+                function(*arguments)
+
+    try:
+        list(pool.map(call, *items))
+    except BaseException:
+        has_failed = True
+        for each in begun:
+            with each:
+                pass
+        raise
 
 
 def _copy_part(target: HostArray, source: HostArray) -> None:

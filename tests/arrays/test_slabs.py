@@ -1,10 +1,14 @@
 """Large tiles in host memory, which several threads share."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
 from helpers import random
 
 import graphmgpu as gm
+from graphmgpu.backends import _host
 
 CALLS = {
     "sort": np.sort,
@@ -39,3 +43,22 @@ def test_a_chain_fills_only_its_part_of_the_callers_array(order):
     gm.to_numpy(np.exp(gm.asarray(a).rechunk(23)) + 1, out=whole[1:41, 1::2])
     np.testing.assert_allclose(whole[1:41, 1::2], np.exp(a) + 1, rtol=1e-15)
     assert np.count_nonzero(whole) == a.size
+
+
+def test_no_thread_writes_after_another_has_failed(monkeypatch):
+    monkeypatch.setattr(_host, "FILL_THREADS", 4)
+    out, started = np.zeros(8), threading.Event()
+
+    def fill(at):
+        if not at:
+            started.wait()
+            raise FloatingPointError
+        started.set()
+        time.sleep(0.05)
+        out[at] = 1
+
+    with pytest.raises(FloatingPointError):
+        _host.in_threads(fill, range(8))
+    out[...] = 0
+    time.sleep(0.15)
+    assert not out.any()
