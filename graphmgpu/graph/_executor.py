@@ -14,7 +14,7 @@ from dask.local import get_sync
 from distributed import Client
 
 from graphmgpu.graph._layers import is_one_task
-from graphmgpu.plan._elementwise import only_launches
+from graphmgpu.plan._elementwise import entries_for_host, only_launches
 from graphmgpu.plan._fusion import MOST_SMALL_TASKS
 from graphmgpu.plan._nodes import Foreign, Fused, Node, Operation, Recorded
 from graphmgpu.plan._plan import Plan
@@ -40,6 +40,8 @@ def is_brief(plan: Plan, client: Client | None) -> bool:
     if client:
         return is_one_task(plan.nodes, machine)
     work = [node for node in plan.nodes if not _is_view(node)]
+    if max(map(entries_for_host, work), default=0) > _FEW_ENTRIES:  # even if its result is small
+        return False
     exists = bool(work) and all(map(_is_computed, work))
     if exists or _stays_on_gpu(work, machine):
         return True

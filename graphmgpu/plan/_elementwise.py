@@ -58,6 +58,11 @@ def only_launches(node: Node) -> bool:
     return _is_elementwise(node) and _runs_on(node) == (True, True)
 
 
+def entries_for_host(node: Node) -> int:
+    """How many it goes over, if it is an elementwise operation that the host computes."""
+    return _entries(node) if _is_elementwise(node) and not _runs_on(node)[1] else 0
+
+
 def _is_elementwise(node: Node) -> TypeGuard[Operation]:
     if not (isinstance(node, Operation) and node.algorithm is elementwise):
         return False

@@ -160,3 +160,11 @@ def test_a_job_in_tiles_that_stays_on_a_gpu_wakes_no_thread(where, monkeypatch):
     monkeypatch.undo()
     assert threads == {None}
     np.testing.assert_allclose(gm.to_numpy(result), np.linalg.inv(a @ a).cumsum(0), atol=1e-12)
+
+
+def test_threads_share_the_tiles_of_a_large_sum_on_the_host():
+    threads, a = set(), random((1000, 1000))
+    total = gm.wait(gm.asarray(a).rechunk(500)).sum()
+    with Callback(posttask=lambda *arguments: threads.add(arguments[-1])):
+        assert float(total) == pytest.approx(a.sum())
+    assert None not in threads
