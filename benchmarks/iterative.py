@@ -17,7 +17,7 @@ import numpy as np
 from cupyx.scipy.sparse import linalg
 
 import graphmgpu as gm
-from benchmarks import on_worker, timing
+from benchmarks import DETAILS, on_worker, timing
 from benchmarks.patterns import laplacian_with_hubs, poisson, uneven_mesh
 
 _RESTART, _PAIRS, _RTOL = 30, 20, 1e-8
@@ -180,8 +180,13 @@ def report(shrink: int, repeats: int) -> Iterator[str]:
     """Each row is logged as it is measured. One that fails does not hold up the others."""
     start, failed = time.perf_counter(), []
     yield timing.heading(repeats := min(repeats, _MOST_REPEATS))
-    yield "| float64 | graphmgpu | CuPy | their time over ours | remarks |\n" + "|---" * 5 + "|"
+    header = "| float64 | graphmgpu | CuPy | their time over ours | remarks |\n" + "|---" * 5 + "|"
+    yield header
+    details = [DETAILS, header]
     for label, measure in _rows(shrink, repeats):
+        if not label.startswith(("`eigsh`", "Poisson")):
+            yield from details
+            details = []
         try:
             timing.log(
                 f"{(row := f'| {label} | {measure()} |')} {time.perf_counter() - start:.0f} s"
