@@ -200,6 +200,8 @@ def finished(
             for future in as_completed(futures_of(held)):
                 if future.status != "finished":
                     future.result()
-        if idle:
-            await_all(client, drain) if client else drain()
+        if idle and client:
+            await_all(client, drain)
+        elif idle:
+            drain()
     return held

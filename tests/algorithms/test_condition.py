@@ -102,7 +102,8 @@ def test_a_lone_worker_solves_and_judges_in_one_task(where, client, structure):
     a, b = np.diag(np.geomspace(1, 1e-18, 40)), random(40)
     stored = gm.wait(gm.to_device(a, tile=20))
     with get_task_stream() as stream, pytest.warns(gm.LinAlgWarning, match="1e-18"):
-        x = gm.to_numpy(gm.wait(gm.solve(stored, b, assume_a=structure)))
+        # Alone, so small a result would be fused with its factorization too.
+        x = gm.to_numpy(gm.wait(gm.solve(stored, b, assume_a=structure), stored)[0])
     np.testing.assert_allclose(a @ x, b)
     names = [str(task["key"]) for task in stream.data]
     assert sum(name.startswith("fused") for name in names) == 1

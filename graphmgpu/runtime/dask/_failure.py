@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from threading import local
 from typing import Any
 
@@ -97,12 +96,12 @@ def run_in_time(client: Client, function: Callable[..., Any], *arguments: Any) -
 
 
 def await_all(client: Client, function: Callable[[], None]) -> None:
-    """The same for a function with no result, in one trip."""
-    call = partial(client.run, function, on_error="ignore")
+    """As `run_in_time`, for a function with no result. It takes one trip less."""
+    seconds = _SHARE * worker_timeout(client)
 
     async def ask() -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(call(), _SHARE * worker_timeout(client))
+            await asyncio.wait_for(client.run(function, on_error="ignore"), seconds)
 
     client.sync(ask)
 
